@@ -138,6 +138,8 @@ def test_memory_is_counted_and_capped(machine):
     assert torch.cuda.mem_get_info(1) == (1024, 4096)
     with pytest.raises(torch.OutOfMemoryError):
         view.repeat(257)
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.zeros(2**40, device=1)
     del view
     assert (torch.cuda.memory_allocated(1), torch.cuda.max_memory_allocated(1)) == (0, 3072)
     assert torch.cuda.memory_reserved(1) == 3072
@@ -188,6 +190,19 @@ def test_reading_a_value_is_a_sync(machine, mode, read):
     with mode():
         read(torch.ones(1, device=0))
     assert kinds(machine).count("sync") == 1
+
+
+def test_an_event_belongs_to_one_device_and_times_only_finished_work(machine):
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    pinned(1024).to(0, non_blocking=True)
+    end.record()
+    with pytest.raises(RuntimeError, match="completed"):
+        start.elapsed_time(end)
+    assert [end.query(), end.query()] == [False, True]
+    assert start.elapsed_time(end) > 0
+    with pytest.raises(RuntimeError, match="does not match"):
+        end.record(torch.cuda.Stream(1))
 
 
 def test_devices_do_not_mix(machine):
@@ -366,6 +381,19 @@ def test_capture_refuses_what_cuda_would(machine, forbidden):
     buffer = torch.ones(1, device=0)
     with pytest.raises(RuntimeError, match="captur"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         forbidden(buffer)
+
+
+@pytest.mark.parametrize("joined", [True, False])
+def test_a_stream_forked_during_capture_must_be_joined(machine, joined):
+    buffer, side = torch.ones(1, device=0), torch.cuda.Stream()
+    outcome = nullcontext() if joined else pytest.raises(RuntimeError, match="unjoined")
+    with outcome, torch.cuda.graph(torch.cuda.CUDAGraph()):
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            buffer.copy_(pinned(1), non_blocking=True)
+        if joined:
+            torch.cuda.current_stream().wait_stream(side)
+    assert buffer.item() == 1
 
 
 def test_replay_on_a_freed_input_is_reported(machine):

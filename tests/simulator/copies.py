@@ -4,7 +4,7 @@ import torch
 
 from .kernels import allocate, run_kernel
 from .memory import block_of
-from .tensor import DeviceTensor
+from .tensor import DeviceTensor, backing_of
 from .timeline import Launch
 
 aten = torch.ops.aten
@@ -47,10 +47,6 @@ def copy(machine, target, source, non_blocking=False, name="copy_"):
     else:
         _copy_with_host(machine, "download", name, source, target, non_blocking)
     return target
-
-
-def backing_of(tensor):
-    return tensor.backing if isinstance(tensor, DeviceTensor) else tensor
 
 
 def _copy_between_gpus(machine, name, target, source):

@@ -10,6 +10,9 @@ from .graphs import CUDAGraph, graph
 from .streams import Event, Stream
 from .tensor import record_stream
 
+# transformers picks its mixture-of-experts kernel from the memory bandwidth.
+A100_PROPERTIES = {"multi_processor_count": 108, "memory_clock_rate": 1_215_000, "memory_bus_width": 5120}
+
 
 class DeviceScope:
     """`torch.cuda.device`"""
@@ -63,7 +66,7 @@ def _device_functions(machine):
         major, minor = machine.capability
         total = machine.memory[machine.index_of(device)].total
         return SimpleNamespace(
-            name="Simulated GPU", major=major, minor=minor, total_memory=total, multi_processor_count=108
+            name="Simulated GPU", major=major, minor=minor, total_memory=total, **A100_PROPERTIES
         )
 
     return {

@@ -1,5 +1,6 @@
 """The dispatch mode: decides what each operator means on the simulated machine."""
 
+import math
 from contextlib import contextmanager
 from functools import cache
 
@@ -8,10 +9,10 @@ from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import active, copies
-from .attention import CUDA_ONLY_OPS
+from .attention import ATTENTION_OPS
 from .functions import FunctionMode
 from .kernels import allocate, map_tensors, run_kernel, run_view, tensors_in
-from .tensor import DeviceTensor
+from .tensor import DeviceTensor, backing_of
 
 aten = torch.ops.aten
 
@@ -24,6 +25,14 @@ FILLERS_LIKE = {
 }
 INDEXERS = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 NO_SUBCLASS_DISPATCH = torch.Tensor.__torch_dispatch__
+
+
+def _histc(values, *args, **kwargs):
+    """CUDA counts integers too, which mixture-of-experts routing relies on."""
+    return aten.histc(values.double(), *args, **kwargs).to(values.dtype)
+
+
+CUDA_ONLY_OPS = ATTENTION_OPS | {aten.histc: _histc}
 
 
 class OpFacts:
@@ -138,6 +147,11 @@ def _run_on_gpu(machine, op, facts, args, kwargs):
     if facts.name.endswith("_for_cpu") or "cudnn" in facts.name:
         raise NotImplementedError(f"Could not run '{op.name()}' with arguments from the 'CUDA' backend")
 
+    if packet is aten.zeros:
+        # Run out of device memory before filling that much of the host's.
+        itemsize = (kwargs.get("dtype") or torch.get_default_dtype()).itemsize
+        machine.memory[machine.index_of(kwargs.get("device"))].make_room(math.prod(args[0]) * itemsize)
+
     needs_values = facts.needs_values and kwargs.get("output_size") is None
     if packet in INDEXERS:
         args, needs_values = _prepare_indices(machine, args)
@@ -151,7 +165,7 @@ def _run_on_gpu(machine, op, facts, args, kwargs):
 
 def _create(machine, op, facts, args, kwargs):
     device = kwargs.get("device") or args[0].device
-    args = map_tensors(lambda like: torch.empty_like(copies.backing_of(like), device="meta"), args)
+    args = map_tensors(lambda like: torch.empty_like(backing_of(like), device="meta"), args)
     if device.type != "cuda":
         return op(*args, **kwargs | {"device": device})
     if facts.packet not in FILLERS_LIKE:

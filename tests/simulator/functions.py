@@ -27,7 +27,7 @@ class FunctionMode(TorchFunctionMode):
         if kwargs:
             if "device" in kwargs and function is not torch.device:
                 kwargs = kwargs | {"device": _with_index(machine, kwargs["device"])}
-            if kwargs.get("pin_memory") and isinstance(function, type(torch.empty) | type(Tensor.new_empty)):
+            if kwargs.get("pin_memory"):
                 return _create_pinned(machine, function, args, kwargs)
         handler = HANDLERS.get(function)
         return function(*args, **kwargs) if handler is None else handler(machine, *args, **kwargs)

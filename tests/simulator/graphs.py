@@ -10,7 +10,7 @@ from . import active
 from .kernels import map_tensors, tensors_in
 from .memory import block_of, poison
 from .streams import Stream
-from .timeline import Launch, covers
+from .timeline import Launch
 
 
 class Node(NamedTuple):
@@ -37,15 +37,14 @@ class Capture:
         self.nodes = []
         self.own_blocks = set()
         self.origin = origin
-        self._streams = set()
+        self.streams = set()
         self._allocated = []
         self._overwritten = []
         self.join(origin)
 
     def join(self, stream):
-        if self._streams is not None:
-            self._streams.add(stream)
-            stream.capture = self
+        self.streams.add(stream)
+        stream.capture = self
 
     def adopt(self, backing):
         self.own_blocks.add(block_of(backing))
@@ -62,9 +61,7 @@ class Capture:
         self.nodes.append(Node(launch, function, *map_tensors(freeze, operands)))
 
     def end(self):
-        """Undo the work, and tell whether every forked stream was joined again."""
-        streams, self._streams = self._streams, None
-        for stream in streams:
+        for stream in self.streams:
             stream.capture = None
         with _on_backings():
             for backing, values in reversed(self._overwritten):
@@ -72,10 +69,6 @@ class Capture:
             for backing in self._allocated:
                 poison(backing)
         self._overwritten.clear()
-        return all(
-            covers(self.origin.clock, {node.launch.stream: node.launch.clock[node.launch.stream]})
-            for node in self.nodes
-        )
 
 
 class CUDAGraph:
@@ -95,10 +88,12 @@ class CUDAGraph:
     def capture_end(self):
         machine = active.require()
         capture, machine.capture = machine.capture, None
-        if not capture.end():
-            raise torch.AcceleratorError("CUDA error: capturing stream has unjoined work")
+        capture.end()
         # Nothing is really in flight, so later work cannot race with the capture.
-        machine.observe("capture_end", capture.origin.clock)
+        for stream in capture.streams:
+            machine.observe("capture_end", stream.clock)
+        if not all(node.launch.is_complete_at(capture.origin.clock) for node in capture.nodes):
+            raise torch.AcceleratorError("CUDA error: capturing stream has unjoined work")
         self._capture = capture
 
     def replay(self):

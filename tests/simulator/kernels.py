@@ -3,7 +3,7 @@
 import torch
 
 from .memory import block_of, poison
-from .tensor import DeviceTensor, refresh_layout, wrap, wrap_view
+from .tensor import DeviceTensor, backing_of, refresh_layout, wrap, wrap_view
 from .timeline import Launch
 
 CPU = torch.device("cpu")
@@ -57,7 +57,10 @@ def run_kernel(machine, name, function, args, kwargs, written=(), launches=True)
     reads = [tensor.backing for tensor in inputs if isinstance(tensor, DeviceTensor)]
     if writes:
         reads = [backing for backing in reads if not any(backing is write for write in writes)]
-    args, kwargs = map_tensors(_unwrap, args), map_tensors(_unwrap, kwargs)
+    for scalar in inputs:
+        if not isinstance(scalar, DeviceTensor):
+            machine.touch_on_host(name, scalar, writes=False)
+    args, kwargs = map_tensors(backing_of, args), map_tensors(backing_of, kwargs)
     if kwargs.get("device") is not None:
         kwargs["device"] = CPU
 
@@ -89,10 +92,6 @@ def run_kernel(machine, name, function, args, kwargs, written=(), launches=True)
         if stream.capture is not None:
             stream.capture.record(launch, function, args, kwargs, tensors_in([result]), reads, writes + fresh)
     return outputs
-
-
-def _unwrap(tensor):
-    return tensor.backing if isinstance(tensor, DeviceTensor) else tensor
 
 
 def _common_gpu(machine, name, inputs, device, written):

@@ -95,7 +95,7 @@ class Event:
         if self._stream is None:
             return  # CUDA treats an event that was never recorded as complete.
         with machine.lock:
-            if self._capture is not None:
+            if self._capture is not None and self._capture is machine.capture:
                 self._capture.join(stream)
             elif stream.capture is not None:
                 raise torch.AcceleratorError(

@@ -47,6 +47,10 @@ class DeviceTensor(torch.Tensor):
         return self.cpu().__reduce_ex__(protocol)
 
 
+def backing_of(tensor):
+    return tensor.backing if isinstance(tensor, DeviceTensor) else tensor
+
+
 def wrap(backing, gpu, lease):
     tensor = torch.Tensor._make_wrapper_subclass(
         DeviceTensor,

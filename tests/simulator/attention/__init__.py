@@ -10,11 +10,11 @@ from .public import scaled_dot_product_attention
 
 aten = torch.ops.aten
 
-CUDA_ONLY_OPS = {
+ATTENTION_OPS = {
     aten._scaled_dot_product_flash_attention: flash.heads_first,
     aten._flash_attention_forward: flash.tokens_first,
     aten._scaled_dot_product_efficient_attention: efficient.heads_first,
     aten._efficient_attention_forward: efficient.tokens_first,
 }
 
-__all__ = ["CUDA_ONLY_OPS", "scaled_dot_product_attention"]
+__all__ = ["ATTENTION_OPS", "scaled_dot_product_attention"]

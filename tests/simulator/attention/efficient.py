@@ -105,9 +105,13 @@ def _check_operands(query, key, value):
     require(max(len(query), query.shape[2]) <= MAX_GRID_SIDE, "CUDA error: invalid configuration argument")
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         require_aligned(name, tensor)
+        # These strides are checked even along a dimension of size 1.
         require(
-            tensor.shape[3] * tensor.itemsize % VECTOR_BYTES == 0,
-            f"cutlassF: no kernel found to launch! (the head size of {name} is not a multiple of 16 bytes)",
+            all(
+                step * tensor.itemsize % VECTOR_BYTES == 0
+                for step in (tensor.shape[3], *tensor.stride()[1:3])
+            ),
+            f"cutlassF: no kernel found to launch! (the heads of {name} are not multiples of 16 bytes)",
         )
         _require_32_bit_offsets(name, tensor, dims=(1, 2))
 
@@ -117,7 +121,7 @@ def _check_bias(bias, query, key):
     shape = (len(query), query.shape[2], query.shape[1], key.shape[1])
     require(bias.shape == shape, f"attn_bias: wrong shape {tuple(bias.shape)}, expected {shape}")
     require_aligned("attn_bias", bias)
-    _require_32_bit_offsets("attn_bias", bias, dims=(2,))
+    _require_32_bit_offsets("attn_bias", bias, dims=(2,))  # torch 2.13 widens this one; 2.11 does not.
 
 
 def _check_packing(query, bias, cu_seqlens_q, cu_seqlens_k, seqlen_k, max_seqlen_q):
