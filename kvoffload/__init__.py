@@ -1,0 +1,14 @@
+"""Exact KV caching for transformers across GPUs, host memory and disk."""
+
+from kvoffload.adapter.caches import OffloadedCache, ResidentCache
+from kvoffload.errors import BudgetError, KVOffloadError, UnsupportedModelError
+from kvoffload.generation.generate import generate
+
+__all__ = [
+    "BudgetError",
+    "KVOffloadError",
+    "OffloadedCache",
+    "ResidentCache",
+    "UnsupportedModelError",
+    "generate",
+]

@@ -1,0 +1,53 @@
+"""How much memory a process can still take."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+# For each controller name (v2 has none): the limit, the usage, and the usage that the kernel can reclaim.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", ("inactive_file", "active_file")),
+    "memory": (
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_inactive_file", "total_active_file"),
+    ),
+}
+
+
+def free_bytes(device: torch.device) -> int:
+    """Bytes that can be allocated on `device` now, within any container limit or per-process cap."""
+    if device.type == "cpu":
+        return max(0, min(psutil.virtual_memory().available, *_cgroup_room(), 1 << 62))
+    free, total = torch.cuda.mem_get_info(device)
+    reserved = torch.cuda.memory_reserved(device)
+    with suppress(AttributeError, RuntimeError):  # Not every allocator backend reports a cap.
+        free = min(free, int(torch.cuda.get_per_process_memory_fraction(device) * total) - reserved)
+    return max(0, free + reserved - torch.cuda.memory_allocated(device))
+
+
+def headroom(available: int) -> int:
+    """The part of a device's available memory that automatic budgets leave for activations."""
+    return min(available // 2, max(available // 10, 1 << 30))
+
+
+def _cgroup_room() -> Iterator[int]:
+    """What is left under the limit of this process's cgroup and of each of its parents."""
+    if not _OWN_CGROUPS.exists():
+        return
+    for line in _OWN_CGROUPS.read_text().splitlines():
+        _, controller, path = line.split(":", 2)
+        if controller not in _CGROUP_FILES:
+            continue
+        limit_file, usage_file, reclaimable = _CGROUP_FILES[controller]
+        group = Path(path.lstrip("/"))
+        for folder in (_CGROUP_ROOT / controller / name for name in (group, *group.parents)):
+            with suppress(OSError, ValueError):  # No such file, or a limit of "max".
+                room = int((folder / limit_file).read_text()) - int((folder / usage_file).read_text())
+                counters = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield room + sum(int(counters.get(name, 0)) for name in reclaimable)

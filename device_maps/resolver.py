@@ -1,0 +1,59 @@
+"""Which device each cache layer lives on."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+META = torch.device("meta")
+
+
+class DeviceResolver:
+    """A layer is on `meta` until its first key states arrive, and on their device from then on.
+
+    The model's own layout is only a hint, good for dividing a budget before every layer has run: offloaded
+    weights are on `meta`, and a cache index is not always a module's `layer_idx`.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._hints = _layer_hints(model)
+        self._devices: dict[int, torch.device] = {}
+
+    def device_of(self, layer: int) -> torch.device:
+        return self._devices.get(layer, META)
+
+    def expected_device(self, layer: int) -> torch.device:
+        """Where `layer` is, or else where the model's layout suggests; `meta` if it suggests nothing."""
+        return self._devices.get(layer, self._hints.get(layer, META))
+
+    def place(self, layer: int, device_of_keys: torch.device) -> None:
+        if device_of_keys == META:
+            raise ValueError(
+                f"Layer {layer} gave keys on the meta device: the model's weights are not loaded."
+            )
+        self._devices[layer] = device_of_keys
+
+    def may_be_on(self, layer: int, device: torch.device) -> bool:
+        """Whether `layer` is on `device`, or could still turn out to be."""
+        return self.expected_device(layer) in (device, META)
+
+
+def execution_devices(module: nn.Module) -> Iterator[torch.device]:
+    """Where the parts of `module` compute, which for offloaded weights is not where they are kept."""
+    for part in module.modules():
+        for weight in part.parameters(recurse=False):
+            hook = getattr(part, "_hf_hook", None)
+            device = weight.device if weight.device != META else getattr(hook, "execution_device", None)
+            if device is not None:
+                yield torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+
+
+def _layer_hints(model: nn.Module) -> dict[int, torch.device]:
+    found: dict[int, set[torch.device]] = {}
+    for module in model.modules():
+        if isinstance(layer := module.__dict__.get("layer_idx"), int):
+            found.setdefault(layer, set()).add(next(execution_devices(module), META))
+    # An index that two stacks use on different devices is no hint.
+    return {
+        layer: devices.pop() for layer, devices in found.items() if len(devices - {META}) == len(devices) == 1
+    }

@@ -1,0 +1,118 @@
+"""Our place in transformers' attention and mask registries.
+
+The model keeps its `_attn_implementation`, since dozens of families branch on that name and other threads
+may be using the model. The registered functions are wrapped instead, and a wrapper acts only on arguments
+that one of our caches made. Every other call reaches the original function unchanged.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from kvoffload.adapter.deferred import Deferred, real
+from kvoffload.adapter.mask import DeferredMask, is_ours
+from kvoffload.adapter.states import DeferredStates, Update
+from kvoffload.attention.device import Scoring
+from kvoffload.errors import KVOffloadError
+
+_KNOWN = ("sdpa", "eager", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
+# Tensors that a model passes to every attention function, though none of the known ones scores with them.
+_BYSTANDERS = ("position_ids", "cache_position", "token_type_ids", "mm_token_type_ids", "labels", "s_aux")
+
+
+@functools.cache
+def install() -> None:
+    """Called when the first cache is made, so that importing changes nothing."""
+    for name in _KNOWN:
+        ALL_MASK_ATTENTION_FUNCTIONS[name] = functools.partial(_mask, name)
+    # Each model file has its own eager function, which is only ever seen as this method's default.
+    ALL_ATTENTION_FUNCTIONS.get_interface = _get_interface
+
+
+def _mask(name: str, *args: Any, **arguments: Any) -> Any:
+    build = ALL_MASK_ATTENTION_FUNCTIONS._global_mapping[name]
+    if isinstance(arguments.get("attention_mask"), DeferredMask):  # `generate` made it ahead of the model.
+        return arguments["attention_mask"]
+    if args or not is_ours(arguments.get("kv_length")):
+        return build(*args, **arguments)
+    return DeferredMask.describe(build, arguments)
+
+
+def _get_interface(attn_implementation: str, default: Callable[..., Any]) -> Callable[..., Any]:
+    original = type(ALL_ATTENTION_FUNCTIONS).get_interface(
+        ALL_ATTENTION_FUNCTIONS, attn_implementation, default
+    )
+    return functools.partial(_attention, attn_implementation, original)
+
+
+def _attention(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The arguments are `module, query, key, value, attention_mask`, the last of them often by keyword."""
+    if not any(isinstance(argument, Deferred) for argument in (*args[2:], kwargs.get("attention_mask"))):
+        return original(*args, **kwargs)
+    if 4 <= len(args) <= 5 and (update := _untouched_update(args[2], args[3])) is not None:
+        module, query = args[:2]
+        mask = args[4] if len(args) == 5 else kwargs.get("attention_mask")
+        _check_belongs(update, module, mask)
+        scoring = _scoring(name, update, module, query, kwargs)
+        if scoring is not None and isinstance(mask, DeferredMask):
+            if mask.is_plain and (mask.window, mask.num_queries) == (scoring.window, query.shape[2]):
+                return update.attend(query, scoring._replace(padding=mask.padding)), None
+        elif scoring is not None and update.pieces is None and _suits_sdpa(mask, scoring):
+            return update.attend(query, scoring, mask), None  # The caller's own mask, without a graph break.
+    return original(*map(_resolved, args), **{key: _resolved(value) for key, value in kwargs.items()})
+
+
+def _resolved(argument: Any) -> Any:
+    return argument.for_attention() if isinstance(argument, DeferredMask) else real(argument)
+
+
+def _untouched_update(keys: Any, values: Any) -> Update | None:
+    if not (isinstance(keys, DeferredStates) and isinstance(values, DeferredStates)):
+        return None
+    is_pair = keys.update is values.update and values.is_values and not keys.is_values
+    # Once built, the tensors are the model's to change in place.
+    return keys.update if is_pair and keys.update.tensors is None else None
+
+
+def _check_belongs(update: Update, module: nn.Module, mask: Any) -> None:
+    if update.pieces is None or torch.compiler.is_compiling():
+        return
+    layer, position = update.layer, update.pieces[-1].end - update.keys.shape[2]
+    if id(module) not in layer.traits.module_ids:
+        layer.store.truncate(position)
+        raise KVOffloadError("This cache was made for another model. Make one for the model that is called.")
+    if isinstance(mask, DeferredMask) and mask.is_plain and mask.end != update.pieces[-1].end:
+        raise layer.out_of_step(position, int(mask.end) - update.keys.shape[2])
+
+
+def _scoring(
+    name: str, update: Update, module: nn.Module, query: Tensor, kwargs: dict[str, Any]
+) -> Scoring | None:
+    """How this call scores keys, or `None` if it asks for more than our attention does."""
+    if name not in _KNOWN or (name == "eager" and not update.layer.traits.describes_attention):
+        return None
+    if query.device != update.keys.device or query.device.type not in ("cpu", "cuda"):
+        return None
+    is_causal = kwargs.get("is_causal")
+    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        return None
+    wants_weights = kwargs.get("output_attentions", update.layer.traits.config.output_attentions)
+    if wants_weights or kwargs.get("dropout"):
+        return None
+    for key, value in kwargs.items():
+        if isinstance(value, Tensor) and key not in _BYSTANDERS and key != "attention_mask":
+            return None
+    scale, softcap, sinks = kwargs.get("scaling"), kwargs.get("softcap"), kwargs.get("s_aux")
+    if name == "sdpa" and (softcap is not None or sinks is not None):
+        return None  # transformers' SDPA has neither, and the result must be that name's.
+    scale = query.shape[3] ** -0.5 if scale is None else scale
+    return Scoring(scale, update.layer.sliding_window, softcap, None, sinks)
+
+
+def _suits_sdpa(mask: Any, scoring: Scoring) -> bool:
+    return isinstance(mask, Tensor) and mask.ndim == 4 and scoring.softcap is None and scoring.sinks is None

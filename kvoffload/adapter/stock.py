@@ -1,0 +1,79 @@
+"""Which of a model's stock cache layers we replace, and how we account for those that we keep."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, PreTrainedModel
+from transformers.cache_utils import (
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionAndFullAttentionLayer,
+    LinearAttentionAndSlidingWindowAttentionLayer,
+)
+
+from kvoffload.adapter.layer import BlockLayer, HybridLayer, Traits
+from kvoffload.adapter.steps import has_state
+from kvoffload.errors import UnsupportedModelError
+from kvoffload.store.store import Store
+
+_ATTENTION = (DynamicLayer, DynamicSlidingWindowLayer)
+_HYBRID = (LinearAttentionAndFullAttentionLayer, LinearAttentionAndSlidingWindowAttentionLayer)
+
+
+def pretrained_in(model: Any) -> PreTrainedModel:
+    """The transformers model itself, inside any PEFT, compile or distributed wrapper."""
+    for module in model.modules() if isinstance(model, torch.nn.Module) else ():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise ValueError(f"A cache needs the transformers model that will use it, not a {type(model).__name__}.")
+
+
+def stock_layers(model: PreTrainedModel) -> list[Any]:
+    supports_cache = getattr(model, "_supports_default_dynamic_cache", lambda: True)()
+    try:
+        layers = DynamicCache(config=model.config).layers if supports_cache else []
+    except (AttributeError, KeyError) as error:
+        raise UnsupportedModelError(
+            f"transformers cannot derive cache layers from {type(model.config).__name__} ({error!r}). Use the "
+            "model without a cache argument."
+        ) from error
+    if not layers:
+        raise UnsupportedModelError(
+            f"{type(model).__name__} keeps its state in a structure of its own, not in transformers' cache "
+            "layers. Use the model without a cache argument."
+        )
+    return layers
+
+
+def is_replaced(layer: Any) -> bool:
+    # Exact types: a subclass adds behaviour that we would lose.
+    return type(layer) in _ATTENTION + _HYBRID
+
+
+def replacement(layer: Any, store: Store, traits: Traits) -> BlockLayer:
+    window = getattr(layer, "sliding_window", None)
+    if type(layer) in _HYBRID:
+        return HybridLayer(store, traits, window, layer.number_of_states)
+    return BlockLayer(store, traits, window)
+
+
+def other_state(layers: list[Any]) -> dict[int, dict[torch.device, int]]:
+    """Per layer, the bytes on each device that are not in a store."""
+    state: dict[int, dict[torch.device, int]] = {}
+    for index, layer in enumerate(layers):
+        if type(layer) is not BlockLayer and has_state(layer):
+            sizes = state[index] = Counter()
+            for tensor in state_tensors(vars(layer)):
+                sizes[tensor.device] += tensor.nbytes
+    return state
+
+
+def state_tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor) and value.ndim:  # Scalars are counters and handles.
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from state_tensors(item)

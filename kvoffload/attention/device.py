@@ -1,0 +1,130 @@
+"""One step's queries, attending to pieces that are on their device."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvoffload.attention import kernels
+from kvoffload.attention.partial import MASKED, Partial
+from kvoffload.records import Layout, Piece, runs_of
+from kvoffload.transfer.link import gather_rows
+
+# The memory-efficient kernel indexes with 32 bits.
+_MAX_FUSED_BYTES = 1 << 31
+# Bounds the copies that some pieces need: widened to fp32, or gathered by row.
+_MAX_COPIED_BYTES = 16 << 20
+# Queries per mask where a window cuts through a piece.
+_WINDOW_TILE = 512
+
+
+class Scoring(NamedTuple):
+    """Which keys the queries of a step see, and how they are scored. Attention is always causal."""
+
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    padding: Tensor | None = None
+    """`[batch, positions]`, true where a key may be seen."""
+    sinks: Tensor | None = None
+    """`[query_heads]`, a logit that takes part in the softmax and has no value."""
+
+
+class Queries:
+    def __init__(self, query: Tensor, position: int, layout: Layout, scoring: Scoring) -> None:
+        """`query` is `[batch, query_heads, queries, width]`, the first of them at `position`."""
+        self._query = query.to(layout.dtype).contiguous().unflatten(1, (layout.heads, -1))
+        self._position = position
+        self._length = query.shape[2]
+        self._layout = layout
+        self._scoring = scoring
+        padding = scoring.padding
+        self._bias = None if padding is None else kernels.bias_from(padding, layout.dtype).unsqueeze(1)
+
+    def attend(self, piece: Piece) -> Iterator[Partial]:
+        """Partial results that together cover `piece`."""
+        if self._length > 1 and piece.start < self._position < piece.end:
+            yield from self.attend(piece.between(piece.start, self._position))
+            piece = piece.between(self._position, piece.end)
+        window = self._scoring.window
+        if (
+            self._length > 1
+            and window is not None
+            and piece.start <= self._position + self._length - 1 - window
+        ):
+            yield self._through_window(piece, window)
+        elif self._length > 1 and piece.start == self._position:
+            yield self._attend(self._query, piece, self._bias_of(piece), causal=True)
+        else:
+            for run in runs_of([piece], self._max_bytes(piece)):
+                yield self._attend(self._query, run, self._bias_of(run), causal=False)
+
+    def _max_bytes(self, piece: Piece) -> int:
+        is_copied = (
+            piece.records.dtype != self._layout.dtype
+            or self._scoring.softcap is not None
+            or not kernels.is_fused(self._query, self._layout.value_width)
+            or (piece.rows is not None and _repeated_rows(piece.rows) is None)
+        )
+        return _MAX_COPIED_BYTES if is_copied else _MAX_FUSED_BYTES
+
+    def _bias_of(self, piece: Piece) -> Tensor | None:
+        return None if self._bias is None else self._bias[:, :, piece.start : piece.end]
+
+    def _through_window(self, piece: Piece, window: int) -> Partial:
+        tiles = []
+        for offset in range(0, self._length, _WINDOW_TILE):
+            query = self._query[:, :, :, offset : offset + _WINDOW_TILE]
+            first, count = self._position + offset, query.shape[3]
+            seen = piece.between(first - window + 1, first + count)
+            if seen.start >= seen.end:
+                lse = query.new_full(
+                    query.shape[:4], MASKED, dtype=torch.promote_types(query.dtype, torch.float32)
+                )
+                tiles.append(Partial(query.new_zeros((*query.shape[:4], self._layout.value_width)), lse))
+                continue
+            diagonal = first - seen.start
+            band = query.new_ones((count, seen.end - seen.start), dtype=torch.bool)
+            visible = band.tril_(diagonal).triu_(diagonal - window + 1).unsqueeze(0)
+            if self._scoring.padding is not None:
+                visible = visible & self._scoring.padding[:, None, seen.start : seen.end]
+            tiles.append(self._attend(query, seen, kernels.bias_from(visible, query.dtype), causal=False))
+        return kernels.join_queries(tiles)
+
+    def _attend(self, query: Tensor, piece: Piece, bias: Tensor | None, *, causal: bool) -> Partial:
+        records, repeats = piece.records, 1
+        if piece.rows is not None:
+            if repeated := _repeated_rows(piece.rows):
+                stored, repeats = repeated
+                records = records[:, stored]
+            else:
+                records = gather_rows(piece)
+        keys, values = self._layout.split(records)
+
+        def run(query: Tensor, bias: Tensor | None) -> Partial:
+            scoring = self._scoring
+            return kernels.attend(
+                query, keys, values, scale=scoring.scale, bias=bias, causal=causal, softcap=scoring.softcap
+            )
+
+        if repeats == 1:
+            return run(query, bias)
+        if bias is None:
+            # Batch rows that share a stored row form one larger group, so that its KV is read once.
+            shared = run(query.unflatten(0, (-1, repeats)).transpose(1, 2).flatten(2, 3), None)
+            return Partial(
+                *(part.unflatten(2, (repeats, -1)).transpose(1, 2).flatten(0, 1) for part in shared)
+            )
+        bias = bias.expand(query.shape[0], -1, -1)
+        each = [run(query[turn::repeats], bias[turn::repeats]) for turn in range(repeats)]
+        return Partial(*(torch.stack(parts, dim=1).flatten(0, 1) for parts in zip(*each, strict=True)))
+
+
+def _repeated_rows(rows: tuple[int, ...]) -> tuple[slice, int] | None:
+    """`rows` as evenly spaced stored rows that are each read by the same number of neighbours, if it is so."""
+    repeats = rows.count(rows[0])
+    stored = range(rows[0], rows[-1] + 1, max(1, rows[repeats] - rows[0]) if repeats < len(rows) else 1)
+    if rows != tuple(row for row in stored for _ in range(repeats)):
+        return None
+    return slice(stored.start, stored.stop, stored.step), repeats

@@ -1,0 +1,1 @@
+"""`kvoffload.generate`: prefix matching, chunked prefill and the pipeline schedules."""

@@ -1,0 +1,39 @@
+"""How many tokens of a prompt go through the model at once."""
+
+import torch
+from transformers import PreTrainedModel
+
+from device_maps.activations import activation_bytes, chunk_tokens
+from device_maps.memory import free_bytes, headroom
+from device_maps.resolver import execution_devices
+from kvoffload.adapter.cache import BlockCache
+
+# Families with state besides plain KV that is right when several tokens follow a filled cache. Others, such as
+# Mamba and Jamba, are not. The model sweep checks every entry.
+_CHUNKS_ITS_STATE = frozenset(
+    """
+    """.split()
+)
+
+
+def can_continue(model: PreTrainedModel, cache: BlockCache) -> bool:
+    """Whether several tokens after a filled cache give what one pass over all of them does."""
+    config = model.config.get_text_config(decoder=True)
+    if not getattr(config, "is_causal", True):
+        return False
+    return cache._has_only_blocks() or config.model_type in _CHUNKS_ITS_STATE
+
+
+def chunk_size(model: PreTrainedModel, cache: BlockCache, batch_size: int, length: int) -> int:
+    """As many tokens as keep the activations within the memory that the cache leaves, and within its budget."""
+    devices = dict.fromkeys(execution_devices(model.get_decoder())) or [torch.device("cpu")]
+    limits = cache._tiers.ledger.limits
+    room = min(_activation_room(device, limits.given(device) if limits else None) for device in devices)
+    per_token = activation_bytes(model.config, model.dtype.itemsize) * batch_size
+    on_gpu = any(device.type != "cpu" for device in devices)
+    return chunk_tokens(room // per_token, length, batch_size, num_stages=len(devices), on_gpu=on_gpu)
+
+
+def _activation_room(device: torch.device, budget: int | None) -> int:
+    room = headroom(free_bytes(device)) // 2  # The estimate is rough, and allocators waste some.
+    return room if budget is None else min(room, budget)

@@ -1,0 +1,130 @@
+"""The one-call way to generate."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from kvoffload.adapter.cache import BlockCache
+from kvoffload.adapter.caches import OffloadedCache
+from kvoffload.adapter.seq2seq import Seq2SeqCache
+from kvoffload.adapter.stock import pretrained_in
+from kvoffload.generation import chunks
+from kvoffload.generation.prefill import Prefill
+from kvoffload.store.limits import Budget
+
+# Without `logits_to_keep`, a model gives no sign of how many draft tokens a step verifies.
+_LONGEST_DRAFT = 256
+
+
+def generate(
+    model: Any,
+    inputs: Tensor | None = None,
+    *,
+    cache: Any = None,
+    budget: Budget = "auto",
+    **generate_kwargs: Any,
+) -> Any:
+    """`model.generate`, with a cache that fits the memory and a prompt that is read in chunks.
+
+    Args:
+        model: A transformers model, on any devices.
+        inputs: As in `model.generate`.
+        cache: A `ResidentCache` or `OffloadedCache` to use and keep. It remembers what it has read, so the next
+            call computes only what follows the longest common prefix. Without it, nothing outlives the call.
+        budget: The budget of the `OffloadedCache` that is made when `cache` is not given.
+        **generate_kwargs: As in `model.generate`. `prefill_chunk_size` overrides the automatic chunk size.
+
+    Returns:
+        What `model.generate` returns. Its `cache` field is set only if `cache` was given.
+    """
+    cache = _given_cache(cache, generate_kwargs.pop("past_key_values", None), budget)
+    pretrained = pretrained_in(model)
+    settings = _Settings(pretrained, generate_kwargs)
+    prompt = _check_prompt(pretrained, inputs, generate_kwargs)
+    if settings["use_cache"] is False or generate_kwargs.get("cache_implementation") is not None:
+        raise ValueError(
+            "kvoffload.generate uses its own cache: leave out use_cache=False and cache_implementation."
+        )
+    # These two may also come from the checkpoint's generation config.
+    generate_kwargs |= {"cache_implementation": None, "prefill_chunk_size": None}
+    if inputs is not None:
+        generate_kwargs["inputs"] = inputs
+
+    with ExitStack() as stack:
+        remembers = cache is not None
+        cache = cache if remembers else stack.enter_context(OffloadedCache(model, budget=budget))
+        if isinstance(cache, Seq2SeqCache) or prompt is None:
+            cache.reset()
+        elif _is_compiled(pretrained):
+            cache.reset()
+            if chunks.can_continue(pretrained, cache) and prompt.ndim == 2:
+                size = chunks.chunk_size(pretrained, cache, *prompt.shape)
+                generate_kwargs["prefill_chunk_size"] = settings["prefill_chunk_size"] or size
+        else:
+            drafts = (
+                generate_kwargs.get("assistant_model") is not None or settings["prompt_lookup_num_tokens"]
+            )
+            prefill = Prefill(
+                pretrained,
+                cache,
+                remembers=remembers,
+                chunk_size=settings["prefill_chunk_size"],
+                new_tokens=settings["max_new_tokens"] or 0,
+                min_last=_LONGEST_DRAFT if drafts and not pretrained._supports_logits_to_keep() else 1,
+            )
+            stack.enter_context(prefill.installed())
+        output = model.generate(cache=cache, **generate_kwargs)
+    if not remembers and isinstance(output, dict) and "cache" in output:
+        return type(output)(**{name: value for name, value in output.items() if name != "cache"})
+    return output
+
+
+class _Settings:
+    """Generation settings, looked up where `model.generate` does."""
+
+    def __init__(self, model: PreTrainedModel, generate_kwargs: dict[str, Any]) -> None:
+        self._given = dict(generate_kwargs)
+        self._configs = generate_kwargs.get("generation_config"), model.generation_config
+
+    def __getitem__(self, name: str) -> Any:
+        values = [self._given.get(name), *(getattr(config, name, None) for config in self._configs)]
+        return next((value for value in values if value is not None), None)
+
+
+def _given_cache(cache: Any, past_key_values: Any, budget: Budget) -> Any:
+    if cache is not None and past_key_values is not None:
+        raise ValueError("Pass the cache once, as `cache`.")
+    cache = past_key_values if cache is None else cache
+    if cache is not None and not isinstance(cache, BlockCache | Seq2SeqCache):
+        raise ValueError(
+            f"`cache` must be a ResidentCache or an OffloadedCache, not a {type(cache).__name__}."
+        )
+    if cache is not None and budget != "auto":
+        raise ValueError("Pass `cache` or `budget`, not both: a cache has the budget that it was made with.")
+    return cache
+
+
+def _check_prompt(
+    model: PreTrainedModel, inputs: Tensor | None, generate_kwargs: dict[str, Any]
+) -> Tensor | None:
+    candidates = generate_kwargs.get("inputs_embeds"), inputs, generate_kwargs.get("input_ids")
+    prompt = next((candidate for candidate in candidates if candidate is not None), None)
+    if prompt is None or model.config.is_encoder_decoder:
+        return prompt
+    if not isinstance(prompt, Tensor) or prompt.ndim < 2:
+        raise ValueError(
+            "The prompt must be a tensor of shape [batch, tokens]. Pass the tokenizer's output as `**inputs`."
+        )
+    if not prompt.shape[0] or not prompt.shape[1]:
+        raise ValueError(f"The prompt is empty: its shape is {tuple(prompt.shape)}.")
+    return prompt
+
+
+def _is_compiled(model: PreTrainedModel) -> bool:
+    """Whether the user has compiled the whole forward pass, inside which our hooks do not run."""
+    modules = (model, model.base_model, model.get_decoder())
+    return any(
+        m._compiled_call_impl is not None or hasattr(m.forward, "_torchdynamo_orig_callable") for m in modules
+    )

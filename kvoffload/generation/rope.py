@@ -1,0 +1,61 @@
+"""Rotary embeddings whose frequencies depend on the length: every chunk must use the whole prompt's."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kvoffload.adapter.fingerprint import has_varying_rope
+
+
+class VaryingRope:
+    def __init__(self, decoder: nn.Module) -> None:
+        self._modules = [module for module in decoder.modules() if has_varying_rope(module)]
+
+    def regime(self, length: int) -> str | None:
+        """Equal for two lengths at which the frequencies are; `None` where they depend on earlier calls too."""
+        regimes = []
+        for module in self._modules:
+            parameters = module.config.rope_parameters
+            for rope in [parameters] if "rope_type" in parameters else parameters.values():
+                if rope["rope_type"] == "longrope":
+                    regimes.append("long" if length > rope["original_max_position_embeddings"] else "short")
+                elif "dynamic" in rope["rope_type"] and length >= module.original_max_seq_len:
+                    return None
+        return " ".join(regimes)
+
+    @contextmanager
+    def reaching(self, last_position: Tensor) -> Iterator[None]:
+        """Shows the modules one more position, the prompt's last, in this thread's calls."""
+        thread = threading.get_ident()
+
+        def is_ours() -> bool:
+            return not torch.compiler.is_compiling() and threading.get_ident() == thread
+
+        def extended(positions: Tensor) -> Tensor:
+            return torch.cat(
+                (positions, last_position.to(positions).expand(*positions.shape[:-1], 1)), dim=-1
+            )
+
+        def add(module: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> Any:
+            if not is_ours():
+                return None
+            if "position_ids" in kwargs:
+                return args, kwargs | {"position_ids": extended(kwargs["position_ids"])}
+            return (args[0], extended(args[1]), *args[2:]), kwargs
+
+        def drop(module: nn.Module, args: Any, embeddings: Any) -> Any:
+            if not is_ours():
+                return None
+            if isinstance(embeddings, Tensor):
+                return embeddings[..., :-1, :]
+            return tuple(part[..., :-1, :] for part in embeddings)
+
+        with ExitStack() as hooks:
+            for module in self._modules:
+                hooks.enter_context(module.register_forward_pre_hook(add, with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(drop))
+            yield

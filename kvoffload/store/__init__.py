@@ -1,0 +1,1 @@
+"""Where each layer's KV lies, and within what limits."""

@@ -1,0 +1,96 @@
+"""A store of fixed capacity and fixed addresses, which a CUDA graph can append to without Python."""
+
+import torch
+from torch import Tensor
+
+from kvoffload.errors import BudgetError
+from kvoffload.records import Layout, Piece, allocate
+from kvoffload.store.segment import Segment
+from kvoffload.store.store import Store
+from kvoffload.store.tiers import Tiers
+from kvoffload.transfer.link import gather_rows
+
+
+class FixedStore(Store):
+    def __init__(self, index: int, tiers: Tiers, capacity: int) -> None:
+        self.capacity = capacity
+        self.buffer: Tensor | None = None
+        """One slot more than the capacity: a replay past the end writes there."""
+        self.counter: Tensor | None = None
+        """The length as a graph sees it."""
+        self.graph_has_run = False
+        self.is_captured = False
+        """A plain CUDA graph replays unannounced, so from its capture on only the counter knows the length."""
+        super().__init__(index, tiers)
+
+    def clear(self) -> None:
+        if self.buffer is None:
+            super().clear()
+        else:
+            self.truncate(0)
+
+    def release(self) -> None:
+        self.buffer = self.counter = None
+        self.graph_has_run = self.is_captured = False
+        super().release()
+
+    def catch_up(self) -> None:
+        if self.counter is None or not (self.graph_has_run or self.is_captured):
+            return
+        self.graph_has_run = False
+        counted = int(self.counter)
+        self.segments[0].end = self.length = min(counted, self.capacity)
+        if counted > self.capacity:
+            for holder in self.tiers.ledger.holders.values():
+                if isinstance(holder, FixedStore) and holder.counter is not None:
+                    holder.truncate(self.capacity)
+            raise BudgetError(
+                f"A compiled step ran {counted - self.capacity} token(s) past max_cache_len={self.capacity}. "
+                "They were not stored, and their outputs are wrong. Raise max_cache_len."
+            )
+
+    def append(self, keys: Tensor, values: Tensor) -> list[Piece]:
+        pieces = super().append(keys, values)
+        self._publish_length()
+        return pieces
+
+    def extend(self, piece: Piece) -> None:
+        super().extend(piece)
+        self._publish_length()
+
+    def truncate(self, length: int) -> None:
+        if self.segments:
+            self.segments[0].end = self.length = length
+            self.graph_has_run = False
+            self._publish_length()
+
+    def select_rows(self, indices: list[int]) -> None:
+        if self.segments:
+            self._refill(self.segments[0].piece()._replace(rows=tuple(indices)), len(indices))
+
+    def take(self, source: Store) -> None:
+        self.clear()
+        if source.length:
+            if (source.layout, source.device) != (self.layout, self.device):
+                self.place(source.layout, source.batch_size, source.device)
+            self._refill(source.segments[0].piece(), source.batch_size)
+
+    def place(self, layout: Layout, batch_size: int, device: torch.device) -> None:
+        self.buffer = self.counter = None
+        super().place(layout, batch_size, device)
+        self.buffer = self._allocate(self.capacity + 1)
+        self.segments = [Segment(self.buffer, 0, 0)]
+        self.counter = allocate((1,), torch.int32, device=device).zero_()
+        for tensor in (self.buffer, self.counter):
+            torch._dynamo.mark_static_address(tensor, guard=False)
+
+    def _refill(self, piece: Piece, batch_size: int) -> None:
+        records = gather_rows(piece)
+        if batch_size != self.batch_size:
+            self.place(self.layout, batch_size, self.device)
+        self.truncate(0)
+        self.extend(Piece(records, 0))
+
+    def _publish_length(self) -> None:
+        if self.counter is not None:
+            self.counter.fill_(self.length)

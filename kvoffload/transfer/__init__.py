@@ -1,0 +1,1 @@
+"""Moving KV between tiers. The only home of streams, events, pinning and file I/O."""
