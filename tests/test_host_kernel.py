@@ -4,7 +4,6 @@ import ctypes
 import math
 import mmap
 import os
-import platform
 import random
 import shutil
 import subprocess
@@ -123,3 +122,154 @@ def test_random_calls(seed):
 
 def test_every_float16_is_widened_exactly():
     check_every_float16()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("num_threads", "batch"), [(1, 1), (2, 5), (64, 1), (64, 5)])
+def test_long_contexts(dtype, num_threads, batch):
+    torch.set_num_threads(num_threads)
+    tokens = 3001 // batch
+    pieces = [Piece(make_records(tokens, batch, 8, 256, dtype), 0)]
+    padding = torch.arange(tokens) >= 70 * torch.arange(batch)[:, None]
+    query = torch.randn(batch, 16, 1, 128)
+    check(query, pieces, 128, position=tokens - 1, padding=padding)
+    assert torch.get_num_threads() == num_threads
+
+
+def test_samples_share_a_prompt_and_merge_on_threads():
+    torch.set_num_threads(16)
+    prompt = Piece(make_records(700, 1, 2, 128, torch.bfloat16), 0, (0,) * 8)
+    tails = [Piece(make_records(3, 8, 2, 128, torch.bfloat16), 700 + 3 * index) for index in range(30)]
+    check(torch.randn(8, 8, 4, 64), [prompt, *tails], 64, position=786)
+
+
+def test_scores_beyond_the_range_of_exp():
+    # Small integers make the scores exact, so only the softmax is under test.
+    records = torch.randint(-8, 9, (500, 1, 2, 32)).float()
+    check(torch.randint(-8, 9, (1, 4, 1, 16)).float(), [Piece(records, 0)], 16, position=499, scale=4.0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_hidden_nans_change_nothing(dtype):
+    records, query = make_records(100, 1, 2, 48, dtype), torch.randn(2, 2, 3, 24)
+    padding = torch.ones(2, 100, dtype=torch.bool)
+    padding[0, 60] = False
+    options = {"scale": 0.2, "position": 95, "window": 50, "padding": padding, "softcap": 30.0}
+    expected = reference(query, [Piece(records, 0, (0, 0))], 24, **options)
+    # Before the window, padded, and in the future, for row 0's first two queries only.
+    records.view(torch.uint8)[[45, 60, 97, 99]] = 255
+    actual = attend(query, [Piece(records, 0, (0, 0))], 24, **options)
+    assert_matches([part[0, :2] for part in actual], [part[0, :2] for part in expected])
+    assert actual[0][0, 2].isnan().all()
+    assert actual[0][1].isnan().all()
+
+
+@pytest.mark.parametrize("softcap", [None, 30.0])
+@pytest.mark.parametrize("where", ["query", "key", "value"])
+def test_a_visible_nan_shows(where, softcap):
+    records, query = make_records(3000, 1, 1, 64, torch.bfloat16), torch.randn(1, 2, 1, 32)
+    {"query": query[..., 3], "key": records[40, ..., 3], "value": records[40, ..., 35]}[where].fill_(math.nan)
+    output, lse = attend(query, [Piece(records, 0)], 32, scale=1.0, position=2999, softcap=softcap)
+    assert output[..., 3].isnan().all()
+    assert lse.isnan().all() == (where != "value")
+
+
+@pytest.mark.parametrize(("tokens", "start", "shown"), [(0, 0, True), (5, 10, True), (5, 0, False)])
+def test_no_visible_key(tokens, start, shown):
+    pieces = [Piece(make_records(tokens, 1, 1, 8, torch.bfloat16), start)]
+    padding = torch.full((1, 1), shown).expand(1, 15)
+    output, lse = attend(torch.randn(1, 2, 1, 4), pieces, 4, scale=1.0, position=4, padding=padding)
+    assert not output.any()
+    assert lse.isneginf().all()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("key_width", "value_width"), [(3, 2), (17, 67), (64, 64)])
+def test_records_may_end_at_unmapped_memory(dtype, key_width, value_width):
+    source = make_records(5, 1, 1, key_width + value_width, dtype)
+    memory = torch.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), dtype=torch.uint8)
+    guard = ctypes.c_void_p(memory.data_ptr() + mmap.PAGESIZE)
+    assert ctypes.CDLL(None).mprotect(guard, mmap.PAGESIZE, 0) == 0
+    records = memory[mmap.PAGESIZE - source.nbytes : mmap.PAGESIZE].view(dtype).view(source.shape)
+    check(torch.randn(1, 1, 1, key_width), [Piece(records.copy_(source), 0)], value_width, position=4)
+
+
+@pytest.mark.parametrize(
+    ("piece", "padding"),
+    [
+        (Piece(torch.zeros(4, 2, 2, 7), 0), None),
+        (Piece(torch.zeros(4, 2, 3, 8), 0), None),
+        (Piece(torch.zeros(4, 1, 2, 8), 0), None),
+        (Piece(torch.zeros(4, 2, 2, 16)[..., :8], 0), None),
+        (Piece(torch.zeros(4, 2, 2, 8, dtype=torch.float64), 0), None),
+        (Piece(torch.zeros(4, 2, 2, 8, dtype=torch.int8), 0), None),
+        (Piece(torch.zeros(4, 2, 2, 8), 0, (0, 2)), None),
+        (Piece(torch.zeros(4, 2, 2, 8), 0, (0,)), None),
+        (Piece(torch.zeros(4, 2, 2, 8), 0), torch.ones(2, 3, dtype=torch.bool)),
+        (Piece(torch.zeros(4, 2, 2, 8), 0), torch.ones(2, 4)),
+    ],
+)
+def test_malformed_arguments_are_refused(piece, padding):
+    with pytest.raises(ValueError, match=r"Expected|cannot read"):
+        attend(torch.zeros(2, 4, 1, 4), [piece], 4, scale=1.0, position=3, padding=padding)
+
+
+@pytest.mark.parametrize("openmp", [True, False])
+def test_concurrent_calls_give_identical_results(openmp, monkeypatch):
+    if not openmp:
+        monkeypatch.setattr(threads, "_openmp_parallel", lambda: None)
+    torch.set_num_threads(3)
+    pieces, query = [Piece(make_records(4000, 2, 2, 128, torch.bfloat16), 0)], torch.randn(2, 8, 1, 64)
+
+    def call(_):
+        torch.set_num_threads(3)
+        return attend(query, pieces, 64, scale=0.1, position=3999)
+
+    with ThreadPoolExecutor(2) as pool:
+        first, *others = pool.map(call, range(20))
+    assert_matches(first, reference(query, pieces, 64, scale=0.1, position=3999))
+    assert all(torch.equal(first[0], output) and torch.equal(first[1], lse) for output, lse in others)
+
+
+def run_python(code, folder=None, **environment):
+    """Run `code` in a new process, with this module as `t` and `folder` first on its path."""
+    preamble = "import torch, tests.test_host_kernel as t; from kvoffload.host_kernel import build, job\n"
+    root = Path(__file__).parents[1]
+    environment = {**os.environ, "PYTHONPATH": str(root), **environment}
+    subprocess.run([sys.executable, "-c", preamble + code], cwd=folder or root, env=environment, check=True)
+
+
+def test_a_second_process_compiles_nothing():
+    check_random_call(0, [torch.bfloat16])
+    run_python("assert build.task_runner(job.BFLOAT16).cache_hits and build.chunk_merger().cache_hits")
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the other tests cover AVX2")
+def test_avx2(tmp_path):
+    code = """
+for seed in range(40):
+    t.check_random_call(seed, [torch.bfloat16, torch.int8])
+assembly = build.task_runner(job.BFLOAT16)._library.get_asm_str()
+assert "ymm" in assembly and "vfmadd" in assembly and "zmm" not in assembly
+"""
+    target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+    run_python(code, NUMBA_CACHE_DIR=str(tmp_path), **target)
+
+
+def test_a_baseline_cpu_with_nowhere_to_write_a_cache(tmp_path):
+    """On x86 this is SSE2, without F16C. The two cases share a process to save a compilation."""
+    package = tmp_path / "kvoffload"
+    shutil.copytree(Path(host_kernel.__file__).parents[1], package, ignore=shutil.ignore_patterns("__py*"))
+    # A file in place of a folder stops even root from writing.
+    blocker = package / "host_kernel" / "__pycache__"
+    blocker.touch()
+    code = f"""
+assert build.__file__.startswith({str(package)!r})
+t.check_every_float16()
+for seed in range(20):
+    t.check_random_call(seed, [torch.float16])
+"""
+    folders = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocker))
+    run_python(code, tmp_path, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="", **folders)
+    assert not list(tmp_path.rglob("*.nbi"))

@@ -1,7 +1,8 @@
 """Decode attention on the CPU, at the speed of memory.
 
-This file checks a call and divides it into tasks (`job`). `kernel` runs the tasks and `tile` holds their
-inner loops, written with the SIMD operations of `vectors`. `build` compiles them and `threads` runs them.
+This file checks a call and describes it as a `job`, which `threads` runs. The compiled side is, from the
+outside in: `build` (entry points and their cache), `kernel` (tasks), `state` (their memory), `tile` (inner
+loops), `functions` (exp and tanh), `vectors` (SIMD operations) and `codegen` (the SIMD type).
 """
 
 import ctypes
@@ -18,9 +19,9 @@ from kvoffload.host_kernel.job import (
     FLOAT16,
     FLOAT32,
     INT8,
-    TILE_TOKENS,
     Job,
     Span,
+    divide,
     scratch_floats,
 )
 from kvoffload.host_kernel.threads import run_on_threads
@@ -30,11 +31,8 @@ __all__ = ["attend"]
 
 _ELEMENTS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32, torch.int8: INT8}
 
-# Work is counted in elements of KV times the queries that read them. Tuned on AMD EPYC Zen 5, 2 cores.
-_MIN_THREADED_WORK = 1 << 19
-_MIN_TASK_WORK = 1 << 21
-_MAX_TASKS_PER_THREAD = 16
-_MIN_THREADED_MERGE_FLOATS = 1 << 16
+# A smaller merge is done sooner than other threads join in. Tuned on AMD EPYC Zen 5, 2 cores.
+_MIN_THREADED_MERGE_FLOATS = 1 << 18
 
 
 def attend(
@@ -70,12 +68,13 @@ def attend(
     query = query.float().contiguous()
     output = query.new_empty((batch, num_queries, query_heads, value_width))
     lse = query.new_empty((batch, num_queries, query_heads))
-    if window is None:
-        window = position + num_queries
+    end = position + num_queries
+    window = end if window is None else min(window, end)
     job = Job(batch, query_heads, kv_heads, num_queries, key_width, value_width, position, window, scale)
     job.softcap = softcap or 0.0
     job.query, job.output, job.lse = query.data_ptr(), output.data_ptr(), lse.data_ptr()
 
+    # The job holds addresses only, so what they point to must stay referenced until it has run.
     row_tables = [array("q", piece.rows or ()) for piece in pieces]
     spans = [
         span for piece, rows in zip(pieces, row_tables, strict=True) if (span := _span(job, piece, rows))
@@ -135,25 +134,8 @@ def _set_padding(job: Job, padding: Tensor, num_positions: int) -> None:
     job.padding_row_stride, job.padding_token_stride = padding.stride()
 
 
-def _divide(job: Job, lengths: Sequence[int], num_distinct_rows: int) -> int:
-    """Choose the size of the tasks. Returns the number of threads to run them on."""
-    num_tokens = sum(lengths)
-    num_readers = job.batch * max(job.query_heads * job.num_queries, 4 * job.kv_heads)
-    work = num_tokens * num_readers * (job.key_width + job.value_width)
-    # All of torch's threads or one: GNU OpenMP ends the threads that a smaller team leaves out.
-    num_threads = torch.get_num_threads() if work >= _MIN_THREADED_WORK else 1
-    # Several tasks for each thread even out padding and busy cores, but each starts with a cold cache.
-    num_tasks = num_threads * min(work // (num_threads * _MIN_TASK_WORK) + 1, _MAX_TASKS_PER_THREAD)
-    num_tiles = -(-num_tokens * num_distinct_rows // (num_tasks * TILE_TOKENS))
-    job.chunk_tokens = chunk_tokens = num_tiles * TILE_TOKENS
-    job.num_chunks = sum([-(-length // chunk_tokens) for length in lengths])
-    # Heads are divided last, since a task streams best when it reads whole tokens.
-    job.task_heads = -(-job.kv_heads // max(num_threads // (job.num_chunks * num_distinct_rows), 1))
-    return num_threads
-
-
 def _run(job: Job, spans: Sequence[Span], num_distinct_rows: int) -> None:
-    num_threads = _divide(job, [span.stop - span.start for span in spans], num_distinct_rows)
+    num_threads = divide(job, spans, num_distinct_rows, torch.get_num_threads())
     table = (Span * len(spans))(*spans)
     job.spans, job.num_spans = ctypes.addressof(table), len(spans)
 
@@ -161,9 +143,11 @@ def _run(job: Job, spans: Sequence[Span], num_distinct_rows: int) -> None:
     max_slots = (job.batch - num_distinct_rows + 1) * queries_per_row // job.kv_heads
     num_scratch = scratch_floats(job.task_heads, max_slots, job.key_width, job.value_width)
     num_partials = job.num_chunks * job.batch * queries_per_row * (job.value_width + 2)
-    memory = torch.empty(num_threads * num_scratch + num_partials, dtype=torch.float32, device="cpu")
+    memory = torch.empty(
+        num_threads * job.task_rows * num_scratch + num_partials, dtype=torch.float32, device="cpu"
+    )
     job.scratch, job.scratch_bytes = memory.data_ptr(), 4 * num_scratch
-    job.partials = job.scratch + num_threads * job.scratch_bytes
+    job.partials = job.scratch + num_threads * job.task_rows * job.scratch_bytes
 
     address = ctypes.addressof(job)
     for element in {span.element for span in spans}:

@@ -8,9 +8,8 @@ from typing import Any
 
 from numba import cfunc, types
 
+from kvoffload.host_kernel.codegen import FEATURES, OPTIONS
 from kvoffload.host_kernel.kernel import merge_chunks, run_tasks
-from kvoffload.host_kernel.tile import OPTIONS
-from kvoffload.host_kernel.vectors import FEATURES
 
 
 @functools.cache

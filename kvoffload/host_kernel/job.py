@@ -1,21 +1,30 @@
 """The description of one call, as C structures that Python fills and the compiled kernel reads.
 
-A *task* is one chunk of a piece's tokens, for one stored row and a range of KV heads. It leaves a partial
-result for each query that reads that row, and a second pass merges every query's chunks in order. So the
+A *task* is one chunk of a piece's tokens, for a range of rows and of KV heads. It leaves a partial
+result for each query that reads them, and a second pass merges every query's chunks in order. So the
 result does not depend on which thread took which task.
 """
 
+from collections.abc import Sequence
 from ctypes import Structure, c_double, c_int64
 
 # The kernel's names for the dtypes of records.
 BFLOAT16, FLOAT16, FLOAT32, INT8 = range(4)
+ELEMENT_BYTES = (2, 2, 4, 1)
 
 TILE_TOKENS = 32
-"""Tokens per step of the online softmax. Which of them a query sees is one integer's bits."""
+"""The most tokens per step of the online softmax. Which of them a query sees is one integer's bits."""
 BLOCK_QUERIES = 4
 """Queries that share each load of a key or value."""
 LINE_FLOATS = 16
 """Floats in a cache line, and in the widest vector. Scratch rows are padded to whole lines."""
+
+# Tuned on AMD EPYC Zen 5, 2 cores. Work is counted in multiply-adds.
+_MIN_THREADED_WORK = 1 << 19
+_MIN_TASK_WORK = 1 << 24
+_MAX_TASKS_PER_THREAD = 8
+_MAX_RUN_BYTES = 8192  # of each token for one task, so that the tile in use and the next one stay in L2
+_PAGE_BYTES = 4096
 
 
 def _integers(names: str) -> list[tuple[str, type]]:
@@ -43,15 +52,45 @@ class Job(Structure):
         *_integers("output lse"),  # [batch, num_queries, query_heads], with and without value_width
         *_integers("padding padding_row_stride padding_token_stride"),  # bool; address 0 for none
         *_integers("spans num_spans"),  # Span [num_spans]
-        *_integers("chunk_tokens num_chunks task_heads"),
+        *_integers("tile_tokens chunk_tokens num_chunks task_heads"),
+        *_integers("task_rows"),  # 1 where batch rows share stored rows
         # [num_chunks, batch, num_queries, query_heads, value_width + 2]: weighted sum, top score, weight
         *_integers("partials"),
-        *_integers("scratch scratch_bytes"),  # one stretch of scratch_bytes per thread
+        *_integers("scratch scratch_bytes"),  # [threads, task_rows, scratch_bytes]
         *_integers("next_thread next_task"),  # atomic counters
     )
 
 
 def scratch_floats(num_heads: int, num_slots: int, key_width: int, value_width: int) -> int:
-    """An upper bound on what `kernel._carve_scratch` takes for `num_slots` queries on each KV head."""
+    """An upper bound on what `state.row_state` takes for `num_slots` queries on each KV head."""
     num_lines = -(-key_width // LINE_FLOATS) - (-value_width // LINE_FLOATS) + 2
     return (num_heads * num_lines * (num_slots + BLOCK_QUERIES) + TILE_TOKENS) * LINE_FLOATS
+
+
+def divide(job: Job, spans: Sequence[Span], num_distinct_rows: int, max_threads: int) -> int:
+    """Set the size of the job's tasks and tiles. Returns the number of threads to run them on."""
+    lengths = [span.stop - span.start for span in spans]
+    num_tokens, batch, kv_heads, record_bytes = sum(lengths), job.batch, job.kv_heads, spans[0].head_stride
+    num_slots = job.query_heads // kv_heads * job.num_queries
+    work = num_tokens * batch * kv_heads * max(num_slots, BLOCK_QUERIES) * (job.key_width + job.value_width)
+    # All of torch's threads or one: GNU OpenMP ends the threads that a smaller team leaves out.
+    num_threads = max_threads if work >= _MIN_THREADED_WORK else 1
+
+    # Long runs stream best, so a task takes many records of each token, if that leaves each thread a tile.
+    fair_share = num_tokens * num_distinct_rows * kv_heads // (num_threads * TILE_TOKENS)
+    num_records = max(min(_MAX_RUN_BYTES // record_bytes, fair_share), 1)
+    job.task_heads = task_heads = min(num_records, kv_heads)
+    job.task_rows = task_rows = min(num_records // task_heads, batch) if num_distinct_rows == batch else 1
+
+    # More tasks even out padding, unequal spans and busy cores, but each starts with a cold cache.
+    tasks_per_thread = min(work // (num_threads * _MIN_TASK_WORK) + min(len(spans), 3), _MAX_TASKS_PER_THREAD)
+    tasks_per_chunk = -(-num_distinct_rows // task_rows) * -(-kv_heads // task_heads)
+    num_chunks = -(-num_threads * tasks_per_thread // tasks_per_chunk)
+    job.chunk_tokens = chunk_tokens = -(-num_tokens // (num_chunks * TILE_TOKENS)) * TILE_TOKENS
+    job.num_chunks = sum([-(-length // chunk_tokens) for length in lengths])
+
+    # Where every token of a tile lies in other pages, shorter tiles stream faster but compute slower.
+    scattered = spans[0].token_stride > _PAGE_BYTES and task_heads * record_bytes >= _PAGE_BYTES
+    compute_bound = num_slots * batch > BLOCK_QUERIES * num_distinct_rows
+    job.tile_tokens = TILE_TOKENS // 2 if scattered and not compute_bound else TILE_TOKENS
+    return num_threads

@@ -4,39 +4,31 @@ A tile's scores are laid out `[token, query]`, so one vector holds `STEP` tokens
 softmax needs almost no work across lanes.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import carray, njit
+from numba import carray
 
 from kvoffload.host_kernel import vectors as v
-from kvoffload.host_kernel.job import BLOCK_QUERIES, FLOAT32, INT8, TILE_TOKENS
-from kvoffload.host_kernel.vectors import LANES
+from kvoffload.host_kernel.codegen import LANES, inlined
+from kvoffload.host_kernel.functions import exp, maximum, tanh
+from kvoffload.host_kernel.job import BLOCK_QUERIES, ELEMENT_BYTES, FLOAT32, INT8, LINE_FLOATS, TILE_TOKENS
 
 STEP = LANES // BLOCK_QUERIES
 """Vectors of KV that an inner loop loads at a time: of different tokens for keys, of columns for values."""
 VECTOR_BYTES = 4 * LANES
 TOKEN_SCORE_BYTES = 4 * BLOCK_QUERIES
-ELEMENT_BYTES = (2, 2, 4, 1)
-
-# Adding this to a float32 rounds it to an integer, and leaves that integer's biased exponent in the low bits.
-_ROUNDER = 1.5 * 2**23 + 127
-# ln 2 in two parts; the first has few enough bits that its product with an exponent is exact.
-_LN2_HIGH = 355 / 512
-_LN2_LOW = math.log(2) - _LN2_HIGH
-_TAYLOR = tuple(1 / math.factorial(power) for power in range(6, 0, -1))
-
-# Compiled code runs as a C callback, where an exception would be lost.
-OPTIONS = {"error_model": "numpy"}
-inlined = njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
+SCORES_BYTES = TILE_TOKENS * TOKEN_SCORE_BYTES + 4 * LINE_FLOATS
+"""A tile's scores, and after them the vector of factors by which earlier weights shrink."""
+# A second, earlier prefetch into L2 keeps more lines in flight. Tuned on AMD EPYC Zen 5, 2 cores.
+_LEAD_TOKENS = 4
 
 
 class Tile(NamedTuple):
     """Up to `TILE_TOKENS` records of one KV head."""
 
     first: int
-    last: int
+    num_tokens: int
     stride: int
     key_width: int
     value_width: int
@@ -76,10 +68,16 @@ class Lookahead(NamedTuple):
 
 
 @inlined
+def ceil_div(dividend: int, divisor: int) -> int:
+    return (dividend + divisor - 1) // divisor
+
+
+@inlined
 def _advance(element: int, ahead: Lookahead) -> Lookahead:
     address, run_end, run_bytes, stride, step = ahead
     for offset in range(0, STEP * LANES * ELEMENT_BYTES[element], 64):
-        v.prefetch(address + offset)
+        v.prefetch(address + offset, 1)
+        v.prefetch(address + offset + _LEAD_TOKENS * stride, 2)
     address += step
     if address >= run_end:
         address += stride - run_bytes
@@ -88,49 +86,23 @@ def _advance(element: int, ahead: Lookahead) -> Lookahead:
 
 
 @inlined
+def count_advances(key_width: int, value_width: int) -> int:
+    """How often `attend_tile` moves the lookahead for every `STEP` tokens."""
+    value_vectors = ceil_div(value_width, LANES)
+    per_token = value_vectors // STEP + value_vectors % STEP
+    return key_width // LANES + STEP * per_token
+
+
+@inlined
 def _read(address: int) -> Any:
     return v.load(FLOAT32, (address,), 0, LANES)
 
 
 @inlined
-def _split_exp(x: Any) -> tuple[Any, Any]:
-    """`power` and `fraction` such that `exp(x) = power * (1 + fraction)`, for `abs(x) < 87`."""
-    rounded = v.multiply_add(x, v.fill(1 / math.log(2), 1), v.fill(_ROUNDER, 1))
-    exponent = rounded - v.fill(_ROUNDER, 1)
-    rest = v.multiply_add(exponent, v.fill(-_LN2_HIGH, 1), x)
-    rest = v.multiply_add(exponent, v.fill(-_LN2_LOW, 1), rest)
-    series = v.fill(_TAYLOR[0], 1)
-    for index in range(1, len(_TAYLOR)):
-        series = v.multiply_add(series, rest, v.fill(_TAYLOR[index], 1))
-    return v.low_bits_as_exponent(rounded), series * rest
-
-
-@inlined
-def _exp(x: Any) -> Any:
-    """For `x <= 0`. Results that could lead to slow subnormal products are 0."""
-    power, fraction = _split_exp(x)
-    return v.where_less(x, v.fill(-70.0, 1), v.fill(0.0, 1), v.multiply_add(power, fraction, power))
-
-
-@inlined
-def _maximum(left: Any, right: Any) -> Any:
-    return v.where_less(left, right, right, left)
-
-
-@inlined
-def _tanh(x: Any) -> Any:
-    """Through `exp(2x) - 1`, which keeps its relative precision near 0."""
-    limit = v.fill(20.0, 1)
-    doubled = _maximum(x + x, v.fill(-20.0, 1))
-    power, fraction = _split_exp(v.where_less(limit, doubled, limit, doubled))
-    growth = v.multiply_add(power, fraction, power - v.fill(1.0, 1))
-    return growth / (growth + v.fill(2.0, 1))
-
-
-@inlined
 def _tokens(tile: Tile, token: int) -> Any:
     """The addresses of `STEP` records. A short tile repeats its last one."""
-    return v.capped(v.spaced(tile.first + token * tile.stride, tile.stride, STEP), tile.last)
+    last = tile.first + (tile.num_tokens - 1) * tile.stride
+    return v.capped(v.spaced(tile.first + token * tile.stride, tile.stride, STEP), last)
 
 
 @inlined
@@ -139,7 +111,7 @@ def _score(element: int, tile: Tile, block: Block, scores: int, ahead: Lookahead
     queries = v.spaced(block.queries, block.stride, BLOCK_QUERIES)
     rest = tile.key_width % LANES
     whole = tile.key_width - rest
-    for token in range(0, TILE_TOKENS, STEP):
+    for token in range(0, tile.num_tokens, STEP):
         keys = _tokens(tile, token)
         products = v.fill(0.0, LANES)
         for column in range(0, whole, LANES):
@@ -157,14 +129,14 @@ def _score(element: int, tile: Tile, block: Block, scores: int, ahead: Lookahead
 
 
 @inlined
-def _hide(block: Block, scores: int) -> int:
+def _hide(tile: Tile, block: Block, scores: int) -> int:
     """Set the scores of hidden tokens to -inf. Returns the bits of the tokens that every query sees."""
     visible = carray(v.as_pointer(block.visible), BLOCK_QUERIES, np.int64)
     table = carray(v.as_pointer(scores), (TILE_TOKENS, BLOCK_QUERIES), np.float32)
-    common = everything = (1 << TILE_TOKENS) - 1
+    common = scored = (1 << ceil_div(tile.num_tokens, STEP) * STEP) - 1
     for query in range(BLOCK_QUERIES):
         common &= visible[query]
-        hidden = everything ^ visible[query]
+        hidden = scored ^ visible[query]
         while hidden:
             table[v.lowest_bit(hidden), query] = -np.inf
             hidden &= hidden - 1
@@ -175,19 +147,19 @@ def _hide(block: Block, scores: int) -> int:
 def _weigh(element: int, tile: Tile, block: Block, scores: int) -> Any:
     """Turn scores into weights in place. Returns the factor by which the earlier weights shrink."""
     peak = old_peak = _read(block.peak)
-    for token in range(0, TILE_TOKENS, STEP):
-        peak = _maximum(peak, _read(scores + token * TOKEN_SCORE_BYTES))
+    for token in range(0, tile.num_tokens, STEP):
+        peak = maximum(peak, _read(scores + token * TOKEN_SCORE_BYTES))
     for _ in range(STEP - 1):
-        peak = _maximum(peak, v.rotate_block(peak))
+        peak = maximum(peak, v.rotate_block(peak))
     total = v.fill(0.0, 1)
-    for token in range(0, TILE_TOKENS, STEP):
+    for token in range(0, tile.num_tokens, STEP):
         address = scores + token * TOKEN_SCORE_BYTES
-        weights = _exp(_read(address) - peak)
+        weights = exp(_read(address) - peak)
         total = total + weights
         if element == INT8:
             weights = weights * v.join_blocks(v.broadcast(_tokens(tile, token), tile.scales_offset + 4))
         v.store((address,), weights)
-    decay = _exp(old_peak - peak)
+    decay = exp(old_peak - peak)
     v.store((block.peak,), peak)
     v.store((block.total,), v.multiply_add(_read(block.total), decay, total))
     return decay
@@ -244,13 +216,13 @@ def _add_values(
 def attend_tile(
     element: int, tile: Tile, block: Block, softcap: float, scores: int, ahead: Lookahead
 ) -> Lookahead:
-    """Fold a tile into a block's state. `scores` is scratch for `TILE_TOKENS + STEP` tokens' scores."""
+    """Fold a tile into a block's state. `scores` is the address of `SCORES_BYTES` of scratch."""
     ahead = _score(element, tile, block, scores, ahead)
     decays = scores + TILE_TOKENS * TOKEN_SCORE_BYTES
     if softcap:
-        for address in range(scores, decays, VECTOR_BYTES):
-            v.store((address,), _tanh(_read(address) * v.fill(1 / softcap, 1)) * v.fill(softcap, 1))
-    common = _hide(block, scores)
+        for address in range(scores, scores + tile.num_tokens * TOKEN_SCORE_BYTES, VECTOR_BYTES):
+            v.store((address,), tanh(_read(address) * v.fill(1 / softcap, 1)) * v.fill(softcap, 1))
+    common = _hide(tile, block, scores)
     v.store((decays,), _weigh(element, tile, block, scores))
 
     sums = v.spaced(block.sums, block.stride, BLOCK_QUERIES)
