@@ -79,12 +79,18 @@ def row_state(job: Any, task: Task, memory: int, row: int) -> State:
 
 
 @inlined
+def _address(array: Any) -> Any:
+    """An array's address, signed like all the others here."""
+    return np.int64(array.ctypes.data)
+
+
+@inlined
 def block_at(state: State, head: int, index: int) -> Block:
     """The addresses of the `index`th block of slots on a head."""
     slot = index * BLOCK_QUERIES
-    queries = np.int64(state.vectors[head, slot].ctypes.data)
-    peak = np.int64(state.softmax[head, index].ctypes.data)
-    visible = np.int64(state.visible.ctypes.data) + 8 * slot
+    queries = _address(state.vectors[head, slot])
+    peak = _address(state.softmax[head, index])
+    visible = _address(state.visible) + 8 * slot
     return Block(
         queries, queries + 4 * state.sums_column, state.vectors.strides[1], peak, peak + 4 * LANES, visible
     )

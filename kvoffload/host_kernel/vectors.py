@@ -1,6 +1,6 @@
 """SIMD operations for Numba code. `+`, `-`, `*` and `/` also work on `Vectors`.
 
-Addresses are plain integers. An argument named `count`, `element` or `level` is a compile-time constant.
+Addresses are plain integers. An argument named `count` or `element` is a compile-time constant.
 """
 
 import itertools
@@ -126,11 +126,11 @@ def store(addresses: Any, vectors: Any) -> Typed:
 
 
 @operation
-def prefetch(address: Any, level: Any) -> Typed:
-    """Start bringing a line into the cache of level 1 or 2. Any address is safe."""
-    for_reading, locality, of_data = I32(0), I32(4 - level.literal_value), I32(1)
+def prefetch(address: Any) -> Typed:
+    """Start bringing a line into the L1 cache. Any address is safe."""
+    for_reading, locality, of_data = I32(0), I32(3), I32(1)
 
-    def emit(builder: Any, address: Any, _: Any) -> None:
+    def emit(builder: Any, address: Any) -> None:
         pointer = builder.inttoptr(address, I8.as_pointer())
         call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, locality, of_data)
 
