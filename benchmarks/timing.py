@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 
 class Timing(NamedTuple):
-    """Seconds."""
-
     median: float
     low: float
     high: float
@@ -17,9 +15,12 @@ class Timing(NamedTuple):
     def of(cls, seconds: Sequence[float]) -> "Timing":
         return cls(statistics.median(seconds), min(seconds), max(seconds))
 
+    def scaled(self, factor: float) -> "Timing":
+        return Timing(*(value * factor for value in self))
+
 
 def interleave(contenders: dict[str, Callable[[], object]], repeats: int) -> dict[str, Timing]:
-    """Runs each contender once to warm up, then `repeats` times in turn."""
+    """Runs each contender once to warm up, then `repeats` times in turn. The timings are in seconds."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(repeats + 1):
         for name, contender in contenders.items():

@@ -24,6 +24,8 @@ def free_bytes(device: torch.device) -> int:
     """Bytes that can be allocated on `device` now, within any container limit or per-process cap."""
     if device.type == "cpu":
         return max(0, min(psutil.virtual_memory().available, *_cgroup_room(), 1 << 62))
+    if device.type != "cuda":  # Apple GPUs and the like share the host's memory.
+        return free_bytes(torch.device("cpu"))
     free, total = torch.cuda.mem_get_info(device)
     reserved = torch.cuda.memory_reserved(device)
     with suppress(AttributeError, RuntimeError):  # Not every allocator backend reports a cap.

@@ -15,16 +15,19 @@ class DeviceResolver:
     weights are on `meta`, and a cache index is not always a module's `layer_idx`.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        self._hints = _layer_hints(model)
+    def __init__(self, decoder: nn.Module) -> None:
+        self._hints = _layer_hints(decoder)
+        self._first_device = next(execution_devices(decoder), META)
         self._devices: dict[int, torch.device] = {}
-
-    def device_of(self, layer: int) -> torch.device:
-        return self._devices.get(layer, META)
 
     def expected_device(self, layer: int) -> torch.device:
         """Where `layer` is, or else where the model's layout suggests; `meta` if it suggests nothing."""
         return self._devices.get(layer, self._hints.get(layer, META))
+
+    def best_guess(self, layer: int) -> torch.device:
+        """Where to put KV that has no key states to follow, such as that of a file."""
+        expected = self.expected_device(layer)
+        return self._first_device if expected == META else expected
 
     def place(self, layer: int, device_of_keys: torch.device) -> None:
         if device_of_keys == META:
@@ -48,12 +51,18 @@ def execution_devices(module: nn.Module) -> Iterator[torch.device]:
                 yield torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
 
 
-def _layer_hints(model: nn.Module) -> dict[int, torch.device]:
-    found: dict[int, set[torch.device]] = {}
-    for module in model.modules():
-        if isinstance(layer := module.__dict__.get("layer_idx"), int):
-            found.setdefault(layer, set()).add(next(execution_devices(module), META))
-    # An index that two stacks use on different devices is no hint.
-    return {
-        layer: devices.pop() for layer, devices in found.items() if len(devices - {META}) == len(devices) == 1
+def decoder_layers(decoder: nn.Module) -> nn.ModuleList:
+    """The longest list of modules in the decoder that is not inside another."""
+    lists = [child for child in decoder.children() if isinstance(child, nn.ModuleList)]
+    nested = (decoder_layers(child) for child in decoder.children())
+    return max(lists or nested, key=len, default=nn.ModuleList())
+
+
+def _layer_hints(decoder: nn.Module) -> dict[int, torch.device]:
+    hints = {
+        index: next(execution_devices(layer), META) for index, layer in enumerate(decoder_layers(decoder))
     }
+    for module in decoder.modules():
+        if isinstance(index := module.__dict__.get("layer_idx"), int):
+            hints[index] = next(execution_devices(module), hints.get(index, META))
+    return hints

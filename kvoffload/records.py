@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+_SCALE_BYTES = 8
+
 
 class Tier(enum.Enum):
     DEVICE = enum.auto()
@@ -69,10 +71,35 @@ class Layout(NamedTuple):
         """The records' dtype, which holds both keys and values exactly."""
         return torch.promote_types(self.key_dtype, self.value_dtype)
 
+    @property
+    def quantized_width(self) -> int:
+        """An int8 record is padded to a multiple of 4 bytes, and ends with the key's and the value's fp32 scale."""
+        width = self.key_width + self.value_width
+        return width + -width % 4 + _SCALE_BYTES
+
     def split(self, records: Tensor) -> tuple[Tensor, Tensor]:
-        """Views of the keys and the values as `[rows, kv_heads, tokens, width]`."""
-        states = records.permute(1, 2, 0, 3)
-        return states[..., : self.key_width], states[..., self.key_width :]
+        """The keys and the values as `[rows, kv_heads, tokens, width]`: views, unless the records are int8."""
+        keys, values = self._halves(records)
+        if records.dtype == torch.int8:
+            scales = records[..., -_SCALE_BYTES:].view(torch.float32).split(1, dim=3)
+            keys, values = (
+                torch.mul(half, scale, out=half.new_empty(half.shape, dtype=self.dtype))
+                for half, scale in zip((keys, values), scales, strict=True)
+            )
+        return keys.permute(1, 2, 0, 3), values.permute(1, 2, 0, 3)
+
+    def quantize(self, records: Tensor) -> Tensor:
+        quantized = records.new_zeros((*records.shape[:3], self.quantized_width), dtype=torch.int8)
+        scales = quantized[..., -_SCALE_BYTES:].view(torch.float32).split(1, dim=3)
+        for exact, half, scale in zip(self._halves(records), self._halves(quantized), scales, strict=True):
+            scale.copy_(exact.abs().amax(dim=3, keepdim=True)).div_(127).clamp_min_(
+                torch.finfo(scale.dtype).tiny
+            )
+            half.copy_((exact / scale).round_())
+        return quantized
+
+    def _halves(self, records: Tensor) -> tuple[Tensor, Tensor]:
+        return records.narrow(3, 0, self.key_width), records.narrow(3, self.key_width, self.value_width)
 
 
 def pack(keys: Tensor, values: Tensor, out: Tensor | None = None) -> Tensor:
@@ -81,7 +108,8 @@ def pack(keys: Tensor, values: Tensor, out: Tensor | None = None) -> Tensor:
         rows, heads, tokens, _ = keys.shape
         width = keys.shape[3] + values.shape[3]
         out = keys.new_empty((tokens, rows, heads, width), dtype=Layout.of(keys, values).dtype)
-    return torch.cat((keys.permute(2, 0, 1, 3), values.permute(2, 0, 1, 3)), dim=3, out=out)
+    torch.cat((keys, values), dim=3, out=out.permute(1, 2, 0, 3))
+    return out
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, **where: Any) -> Tensor:

@@ -12,18 +12,19 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from device_maps.activations import activation_bytes
+from device_maps.footprint import activation_bytes
 from device_maps.resolver import DeviceResolver
-from kvoffload.adapter import hooks, interfaces, stock
+from kvoffload.adapter import hooks, interfaces, saving, stock
 from kvoffload.adapter.layer import BlockLayer, HybridLayer, Traits
 from kvoffload.adapter.stats import Stats
 from kvoffload.adapter.steps import Steps, has_state
 from kvoffload.attention.reader import Decode, Reader
-from kvoffload.errors import KVOffloadError, UnsupportedModelError, over_capacity
+from device_maps.errors import KVOffloadError, UnsupportedModelError, over_capacity
 from kvoffload.records import Tier
 from kvoffload.store.fixed import FixedStore
 from kvoffload.store.ledger import CPU, Ledger
 from kvoffload.store.limits import Budget, Limits
+from kvoffload.store.quantized import QuantizedStore
 from kvoffload.store.store import Store
 from kvoffload.store.tiers import Tiers
 from kvoffload.store.transcript import Transcript
@@ -58,17 +59,16 @@ class BlockCache(Cache):
         self._options = options
         self._transcript: Transcript | None = None
         self._stops_when_filled = False
-        layers = stock.stock_layers(model)
+        layers, decoder = stock.stock_layers(model), model.get_decoder()
         self._cross_layers: list[BlockLayer] = []
         ledger = Ledger(
-            DeviceResolver(model),
+            DeviceResolver(decoder),
             None if options.budget is None else Limits(options.budget),
             functools.partial(stock.other_state, layers),
             activation_bytes(model.config, model.dtype.itemsize),
             has_disk=options.folder is not None,
         )
         self._tiers = Tiers(ledger, options.folder)
-        decoder = model.get_decoder()
         self._traits = traits = Traits(
             config=model.config.get_text_config(decoder=True),
             module_ids=frozenset(map(id, model.modules())),
@@ -83,6 +83,7 @@ class BlockCache(Cache):
                 store = self._new_store(index, getattr(layers[index], "sliding_window", None))
                 layers[index] = stock.replacement(layers[index], store, traits)
         super().__init__(layers=layers)
+        self._kinds = super().is_sliding, super().is_linear, super().is_dummy
         self._blocks = [layer for layer in layers if isinstance(layer, BlockLayer)]
         traits.lead = self._blocks[0].store if self._blocks else None
         if not all(map(has_state, layers)):
@@ -119,11 +120,12 @@ class BlockCache(Cache):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the cache to a safetensors file, which replaces `path` only once it is complete."""
-        raise NotImplementedError
+        saving.save(self, Path(path).expanduser())
 
     def load(self: Self, path: str | os.PathLike[str]) -> Self:
         """Replaces the contents with those of a file that `save` wrote for the same model."""
-        raise NotImplementedError
+        saving.load(self, Path(path).expanduser())
+        return self
 
     def close(self) -> None:
         """Frees everything now. Dropping the cache does the same."""
@@ -171,6 +173,19 @@ class BlockCache(Cache):
         if layer_idx == 0 and self._blocks:
             return self._blocks[0].get_seq_length()
         return 0 if self._traits.appears_empty else super().get_seq_length(layer_idx)
+
+    # transformers rebuilds these three lists for every mask.
+    @property
+    def is_sliding(self) -> list[bool]:
+        return self._kinds[0]
+
+    @property
+    def is_linear(self) -> list[bool]:
+        return self._kinds[1]
+
+    @property
+    def is_dummy(self) -> list[bool]:
+        return self._kinds[2]
 
     @property
     def is_initialized(self) -> bool:
@@ -301,6 +316,8 @@ class BlockCache(Cache):
         capacity = self._options.max_length
         if capacity is not None and (window is None or window >= capacity):
             return FixedStore(index, self._tiers, capacity)
+        if self._options.int8 and window is None:
+            return QuantizedStore(index, self._tiers)
         return Store(index, self._tiers, window)
 
     def _empty_twin(self: Self) -> Self:

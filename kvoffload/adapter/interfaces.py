@@ -18,7 +18,7 @@ from kvoffload.adapter.deferred import Deferred, real
 from kvoffload.adapter.mask import DeferredMask, is_ours
 from kvoffload.adapter.states import DeferredStates, Update
 from kvoffload.attention.device import Scoring
-from kvoffload.errors import KVOffloadError
+from device_maps.errors import KVOffloadError
 
 _KNOWN = ("sdpa", "eager", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
 # Tensors that a model passes to every attention function, though none of the known ones scores with them.
@@ -52,18 +52,19 @@ def _get_interface(attn_implementation: str, default: Callable[..., Any]) -> Cal
 
 def _attention(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The arguments are `module, query, key, value, attention_mask`, the last of them often by keyword."""
-    if not any(isinstance(argument, Deferred) for argument in (*args[2:], kwargs.get("attention_mask"))):
-        return original(*args, **kwargs)
     if 4 <= len(args) <= 5 and (update := _untouched_update(args[2], args[3])) is not None:
         module, query = args[:2]
         mask = args[4] if len(args) == 5 else kwargs.get("attention_mask")
         _check_belongs(update, module, mask)
-        scoring = _scoring(name, update, module, query, kwargs)
+        padding = mask.padding if isinstance(mask, DeferredMask) else None
+        scoring = _scoring(name, update, module, query, padding, kwargs)
         if scoring is not None and isinstance(mask, DeferredMask):
             if mask.is_plain and (mask.window, mask.num_queries) == (scoring.window, query.shape[2]):
-                return update.attend(query, scoring._replace(padding=mask.padding)), None
+                return update.attend(query, scoring), None
         elif scoring is not None and update.pieces is None and _suits_sdpa(mask, scoring):
             return update.attend(query, scoring, mask), None  # The caller's own mask, without a graph break.
+    elif not any(isinstance(argument, Deferred) for argument in (*args[2:], *kwargs.values())):
+        return original(*args, **kwargs)
     return original(*map(_resolved, args), **{key: _resolved(value) for key, value in kwargs.items()})
 
 
@@ -91,17 +92,24 @@ def _check_belongs(update: Update, module: nn.Module, mask: Any) -> None:
 
 
 def _scoring(
-    name: str, update: Update, module: nn.Module, query: Tensor, kwargs: dict[str, Any]
+    name: str,
+    update: Update,
+    module: nn.Module,
+    query: Tensor,
+    padding: Tensor | None,
+    kwargs: dict[str, Any],
 ) -> Scoring | None:
     """How this call scores keys, or `None` if it asks for more than our attention does."""
     if name not in _KNOWN or (name == "eager" and not update.layer.traits.describes_attention):
         return None
-    if query.device != update.keys.device or query.device.type not in ("cpu", "cuda"):
+    if not (query.is_cpu or query.is_cuda) or query.device != update.keys.device:
         return None
     is_causal = kwargs.get("is_causal")
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         return None
-    wants_weights = kwargs.get("output_attentions", update.layer.traits.config.output_attentions)
+    wants_weights = name == "eager" and kwargs.get(
+        "output_attentions", update.layer.traits.config.output_attentions
+    )
     if wants_weights or kwargs.get("dropout"):
         return None
     for key, value in kwargs.items():
@@ -111,7 +119,7 @@ def _scoring(
     if name == "sdpa" and (softcap is not None or sinks is not None):
         return None  # transformers' SDPA has neither, and the result must be that name's.
     scale = query.shape[3] ** -0.5 if scale is None else scale
-    return Scoring(scale, update.layer.sliding_window, softcap, None, sinks)
+    return Scoring(scale, update.layer.sliding_window, softcap, padding, sinks)
 
 
 def _suits_sdpa(mask: Any, scoring: Scoring) -> bool:

@@ -15,7 +15,7 @@ from kvoffload.adapter.states import DeferredStates, Update
 from kvoffload.attention import counted
 from kvoffload.attention.device import Scoring
 from kvoffload.attention.reader import Reader
-from kvoffload.errors import KVOffloadError, UnsupportedModelError, over_capacity
+from device_maps.errors import KVOffloadError, UnsupportedModelError, over_capacity
 from kvoffload.records import Layout, Piece, Tier
 from kvoffload.store.fixed import FixedStore
 from kvoffload.store.store import Store
@@ -57,7 +57,7 @@ class BlockLayer(CacheLayerMixin):
         self._last_pieces: list[Piece] = []
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        if self._is_traced():
+        if torch.compiler.is_compiling() or (key_states.is_cuda and self._is_traced()):
             update = Update(self, key_states, value_states, None)
         else:
             update = Update(self, key_states, value_states, self._append(key_states, value_states))
@@ -84,7 +84,7 @@ class BlockLayer(CacheLayerMixin):
         return pieces
 
     def attend(self, pieces: list[Piece], query: Tensor, scoring: Scoring) -> Tensor:
-        padding, device_type = scoring.padding, query.device.type
+        padding, device_type = scoring.padding, "cpu" if query.is_cpu else "cuda"
         if scoring.window is not None:  # There may be fewer queries than new tokens.
             first = pieces[-1].end - query.shape[2] - scoring.window + 1
             pieces = [piece.between(first, piece.end) for piece in pieces if piece.end > first]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvoffload.attention import counted
 from kvoffload.attention.device import Scoring
-from kvoffload.errors import KVOffloadError
+from device_maps.errors import KVOffloadError
 from kvoffload.records import allocate
 from kvoffload.transfer.link import is_capturing
 

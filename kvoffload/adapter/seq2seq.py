@@ -10,7 +10,7 @@ from transformers import Cache, EncoderDecoderCache
 from kvoffload.adapter.cache import BlockCache
 from kvoffload.adapter.layer import BlockLayer
 from kvoffload.adapter.stats import Stats
-from kvoffload.errors import UnsupportedModelError
+from device_maps.errors import UnsupportedModelError
 from kvoffload.store.store import Store
 
 

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import DummyLayer
 
 from kvoffload.adapter.layer import BlockLayer, Traits
-from kvoffload.errors import KVOffloadError
+from device_maps.errors import KVOffloadError
 from kvoffload.store.tiers import Tiers
 
 INTERRUPTED = (

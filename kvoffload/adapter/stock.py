@@ -16,7 +16,7 @@ from transformers.cache_utils import (
 
 from kvoffload.adapter.layer import BlockLayer, HybridLayer, Traits
 from kvoffload.adapter.steps import has_state
-from kvoffload.errors import UnsupportedModelError
+from device_maps.errors import UnsupportedModelError
 from kvoffload.store.store import Store
 
 _ATTENTION = (DynamicLayer, DynamicSlidingWindowLayer)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvoffload import host_kernel
 from kvoffload.attention import kernels
-from kvoffload.errors import over_capacity
+from device_maps.errors import over_capacity
 from kvoffload.records import Layout, Piece, pack
 
 aten = torch.ops.aten

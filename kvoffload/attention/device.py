@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from device_maps.footprint import WINDOW_TILE
 from kvoffload.attention import kernels
 from kvoffload.attention.partial import MASKED, Partial
 from kvoffload.records import Layout, Piece, runs_of
@@ -15,8 +16,6 @@ from kvoffload.transfer.link import gather_rows
 _MAX_FUSED_BYTES = 1 << 31
 # Bounds the copies that some pieces need: widened to fp32, or gathered by row.
 _MAX_COPIED_BYTES = 16 << 20
-# Queries per mask where a window cuts through a piece.
-_WINDOW_TILE = 512
 
 
 class Scoring(NamedTuple):
@@ -74,8 +73,8 @@ class Queries:
 
     def _through_window(self, piece: Piece, window: int) -> Partial:
         tiles = []
-        for offset in range(0, self._length, _WINDOW_TILE):
-            query = self._query[:, :, :, offset : offset + _WINDOW_TILE]
+        for offset in range(0, self._length, WINDOW_TILE):
+            query = self._query[:, :, :, offset : offset + WINDOW_TILE]
             first, count = self._position + offset, query.shape[3]
             seen = piece.between(first - window + 1, first + count)
             if seen.start >= seen.end:

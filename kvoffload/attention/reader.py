@@ -15,7 +15,7 @@ from kvoffload.attention.kernels import masked_score
 from kvoffload.attention.partial import Merger, Partial
 from kvoffload.attention.split import Sample, Split
 from kvoffload.records import Piece, Tier
-from kvoffload.store.placement import FEW_TOKENS
+from device_maps.placement import FEW_TOKENS
 from kvoffload.store.store import Store
 from kvoffload.transfer.link import Fetch, gather_rows, send, wait_until_written
 
@@ -40,7 +40,7 @@ class Reader:
         store.is_read_whole = False
         length, dtype = query.shape[2], store.layout.value_dtype
         position = pieces[-1].end - length
-        if store.device.type == "cpu" and _suits_host_kernel(store, length):
+        if query.is_cpu and _suits_host_kernel(store, length):
             if scoring.sinks is None and all(piece.tier is Tier.DEVICE for piece in pieces):
                 return _host_kernel(store, pieces, query, position, scoring)[0].to(dtype)
             merged = self._on_cpu(store, pieces, query, position, scoring)
@@ -92,6 +92,7 @@ class Reader:
         for piece in chain(routes.resident, staged):
             for partial in queries.attend(piece):
                 merger.add(partial)
+                del partial  # In prefill it is as large as the queries.
         if fetch is not None:
             if split:
                 clock.append(self._time_when_idle(store))

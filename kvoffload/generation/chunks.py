@@ -3,8 +3,8 @@
 import torch
 from transformers import PreTrainedModel
 
-from device_maps.activations import activation_bytes, chunk_tokens
-from device_maps.memory import free_bytes, headroom
+from device_maps.footprint import activation_bytes, chunk_tokens
+from device_maps.memory import free_bytes
 from device_maps.resolver import execution_devices
 from kvoffload.adapter.cache import BlockCache
 
@@ -28,12 +28,7 @@ def chunk_size(model: PreTrainedModel, cache: BlockCache, batch_size: int, lengt
     """As many tokens as keep the activations within the memory that the cache leaves, and within its budget."""
     devices = dict.fromkeys(execution_devices(model.get_decoder())) or [torch.device("cpu")]
     limits = cache._tiers.ledger.limits
-    room = min(_activation_room(device, limits.given(device) if limits else None) for device in devices)
-    per_token = activation_bytes(model.config, model.dtype.itemsize) * batch_size
+    rooms = [(free_bytes(device), limits.given(device) if limits else None) for device in devices]
     on_gpu = any(device.type != "cpu" for device in devices)
-    return chunk_tokens(room // per_token, length, batch_size, num_stages=len(devices), on_gpu=on_gpu)
-
-
-def _activation_room(device: torch.device, budget: int | None) -> int:
-    room = headroom(free_bytes(device)) // 2  # The estimate is rough, and allocators waste some.
-    return room if budget is None else min(room, budget)
+    token_bytes = activation_bytes(model.config, model.dtype.itemsize)
+    return chunk_tokens(rooms, token_bytes, length, batch_size, on_gpu=on_gpu)

@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -47,3 +48,11 @@ class Reuse:
     def _context(self, length: int) -> str | None:
         regime = self._rope.regime(length)
         return None if regime is None else self._fingerprint + regime
+
+
+def holds(model: PreTrainedModel, cache: BlockCache, ids: Tensor) -> bool:
+    """Whether `cache` has the KV of exactly these token ids, for the model as it is now."""
+    transcript = cache._transcript
+    if transcript is None or not torch.equal(transcript.marks[..., 0], ids.cpu()):
+        return False
+    return transcript.context == Reuse(model, cache, VaryingRope(model.get_decoder()))._context(ids.shape[1])

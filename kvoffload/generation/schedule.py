@@ -35,7 +35,7 @@ def schedule(
     chunks = []
     for phase in phases:
         while start < phase.end:
-            end = start + size
+            end = start + (phase.end - start - 1) % size + 1  # The short chunk comes first.
             while end in uncuttable:
                 end += 1
             end = min(end, phase.end)

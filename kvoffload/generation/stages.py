@@ -15,15 +15,8 @@ from accelerate.hooks import remove_hook_from_module
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from device_maps.resolver import execution_devices
+from device_maps.resolver import decoder_layers, execution_devices
 from kvoffload.adapter.mask import DeferredMask
-
-
-def decoder_layers(decoder: nn.Module) -> nn.ModuleList:
-    """The longest list of modules in the decoder that is not inside another."""
-    lists = [child for child in decoder.children() if isinstance(child, nn.ModuleList)]
-    nested = (decoder_layers(child) for child in decoder.children())
-    return max(lists or nested, key=len, default=nn.ModuleList())
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from kvoffload.host_kernel.job import (
     scratch_floats,
 )
 from kvoffload.host_kernel.threads import run_on_threads
-from kvoffload.records import Piece
+from kvoffload.records import Piece, Tier
 
 __all__ = ["attend"]
 
@@ -66,25 +66,27 @@ def attend(
     if not query.is_cpu or query_heads % kv_heads:
         raise ValueError(f"Expected a CPU query with a multiple of {kv_heads} heads, got {_describe(query)}")
     query = query.float().contiguous()
-    output = query.new_empty((batch, num_queries, query_heads, value_width))
-    lse = query.new_empty((batch, num_queries, query_heads))
+    output = query.new_empty(batch, num_queries, query_heads, value_width)
+    lse = query.new_empty(batch, num_queries, query_heads)
     end = position + num_queries
     window = end if window is None else min(window, end)
-    job = Job(batch, query_heads, kv_heads, num_queries, key_width, value_width, position, window, scale)
-    job.softcap = softcap or 0.0
-    job.query, job.output, job.lse = query.data_ptr(), output.data_ptr(), lse.data_ptr()
+    sizes = batch, query_heads, kv_heads, num_queries, key_width, value_width
+    job = Job(*sizes, position, window, scale, softcap or 0.0, query.data_ptr(), output.data_ptr(), lse.data_ptr())
 
     # The job holds addresses only, so what they point to must stay referenced until it has run.
-    row_tables = [array("q", piece.rows or ()) for piece in pieces]
-    spans = [
-        span for piece, rows in zip(pieces, row_tables, strict=True) if (span := _span(job, piece, rows))
-    ]
+    spans, row_tables, num_distinct = [], [], batch
+    for piece in pieces:
+        if span := _span(job, piece):
+            spans.append(span)
+            if piece.rows is not None:
+                row_tables.append(array("q", piece.rows))
+                span.rows = row_tables[-1].buffer_info()[0]
+                num_distinct = min(num_distinct, len(set(piece.rows)))
     if not spans or not lse.numel():
         return output.zero_(), lse.fill_(-torch.inf)
     if padding is not None:
         _set_padding(job, padding, max(span.stop for span in spans))
-    num_distinct = min(batch if piece.rows is None else len(set(piece.rows)) for piece in pieces)
-    _run(job, spans, num_distinct)
+    _run(job, spans, num_distinct, query)
     return output, lse
 
 
@@ -92,7 +94,7 @@ def _describe(tensor: Tensor) -> str:
     return f"{tensor.dtype} {list(tensor.shape)} with strides {tensor.stride()} on {tensor.device}"
 
 
-def _span(job: Job, piece: Piece, rows: array) -> Span | None:
+def _span(job: Job, piece: Piece) -> Span | None:
     """The tokens of a piece that are within reach, if any. The kernel trusts what is checked here."""
     records = piece.records
     element = _ELEMENTS.get(records.dtype)
@@ -108,12 +110,14 @@ def _span(job: Job, piece: Piece, rows: array) -> Span | None:
     if piece.rows is None:
         rows_fit = stored_rows == job.batch
     else:
-        rows_fit = len(rows) == job.batch and all(0 <= row < stored_rows for row in rows)
+        rows_fit = len(piece.rows) == job.batch and all(0 <= row < stored_rows for row in piece.rows)
     if not rows_fit:
         raise ValueError(f"A batch of {job.batch} cannot read {stored_rows} stored rows as {piece.rows}")
 
-    # Unlike `data_ptr`, `numpy` refuses memory that the CPU cannot read. It has no bfloat16.
-    address = records.view(torch.uint8).numpy().ctypes.data
+    if piece.tier is Tier.DEVICE and records.is_cpu:
+        address = records.data_ptr()
+    else:  # Slower, but `numpy` refuses memory that the CPU cannot read. It has no bfloat16.
+        address = records.view(torch.uint8).numpy().ctypes.data
     start = max(piece.start, job.position + 1 - job.window, 0)
     stop = min(piece.start + num_tokens, job.position + job.num_queries)
     if start >= stop:
@@ -122,8 +126,7 @@ def _span(job: Job, piece: Piece, rows: array) -> Span | None:
     row_stride = kv_heads * head_stride
     token_stride = stored_rows * row_stride
     address += (start - piece.start) * token_stride
-    rows_address = rows.buffer_info()[0] if rows else 0
-    return Span(element, address, token_stride, row_stride, head_stride, start, stop, rows_address)
+    return Span(element, address, token_stride, row_stride, head_stride, start, stop)
 
 
 def _set_padding(job: Job, padding: Tensor, num_positions: int) -> None:
@@ -134,7 +137,7 @@ def _set_padding(job: Job, padding: Tensor, num_positions: int) -> None:
     job.padding_row_stride, job.padding_token_stride = padding.stride()
 
 
-def _run(job: Job, spans: Sequence[Span], num_distinct_rows: int) -> None:
+def _run(job: Job, spans: Sequence[Span], num_distinct_rows: int, like: Tensor) -> None:
     num_threads = divide(job, spans, num_distinct_rows, torch.get_num_threads())
     table = (Span * len(spans))(*spans)
     job.spans, job.num_spans = ctypes.addressof(table), len(spans)
@@ -143,11 +146,10 @@ def _run(job: Job, spans: Sequence[Span], num_distinct_rows: int) -> None:
     max_slots = (job.batch - num_distinct_rows + 1) * queries_per_row // job.kv_heads
     num_scratch = scratch_floats(job.task_heads, max_slots, job.key_width, job.value_width)
     num_partials = job.num_chunks * job.batch * queries_per_row * (job.value_width + 2)
-    memory = torch.empty(
-        num_threads * job.task_rows * num_scratch + num_partials, dtype=torch.float32, device="cpu"
-    )
+    all_scratch = num_threads * job.task_rows * num_scratch
+    memory = like.new_empty(all_scratch + num_partials)
     job.scratch, job.scratch_bytes = memory.data_ptr(), 4 * num_scratch
-    job.partials = job.scratch + num_threads * job.task_rows * job.scratch_bytes
+    job.partials = job.scratch + 4 * all_scratch
 
     address = ctypes.addressof(job)
     for element in {span.element for span in spans}:

@@ -73,8 +73,12 @@ def divide(job: Job, spans: Sequence[Span], num_distinct_rows: int, max_threads:
     num_tokens, batch, kv_heads, record_bytes = sum(lengths), job.batch, job.kv_heads, spans[0].head_stride
     num_slots = job.query_heads // kv_heads * job.num_queries
     work = num_tokens * batch * kv_heads * max(num_slots, BLOCK_QUERIES) * (job.key_width + job.value_width)
+    if work < _MIN_THREADED_WORK:  # one task for each row and span: dividing further would take longer
+        job.task_heads, job.task_rows, job.tile_tokens = kv_heads, 1, TILE_TOKENS
+        job.chunk_tokens, job.num_chunks = num_tokens, len(spans)
+        return 1
     # All of torch's threads or one: GNU OpenMP ends the threads that a smaller team leaves out.
-    num_threads = max_threads if work >= _MIN_THREADED_WORK else 1
+    num_threads = max_threads
 
     # Long runs stream best, so a task takes many records of each token, if that leaves each thread a tile.
     fair_share = num_tokens * num_distinct_rows * kv_heads // (num_threads * TILE_TOKENS)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvoffload.errors import BudgetError
+from device_maps.errors import BudgetError
 from kvoffload.records import Layout, Piece, allocate
 from kvoffload.store.segment import Segment
 from kvoffload.store.store import Store

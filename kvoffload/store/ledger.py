@@ -8,13 +8,13 @@ import torch
 
 from device_maps.resolver import META, DeviceResolver
 from device_maps.sizes import format_size
-from kvoffload.errors import BudgetError
+from device_maps.errors import BudgetError
 from kvoffload.records import Tier
-from kvoffload.store import placement
+from device_maps import placement
 from kvoffload.store.limits import Limits
-from kvoffload.store.placement import UNLIMITED, Room
+from device_maps.placement import UNLIMITED, Room
 from kvoffload.store.segment import Segment
-from kvoffload.transfer.read_ahead import NUM_SLOTS
+from device_maps.placement import NUM_SLOTS
 
 CPU = torch.device("cpu")
 OtherState = Callable[[], dict[int, dict[torch.device, int]]]
@@ -57,6 +57,8 @@ class Ledger:
         self.expected_length = 0
         """The length that the caller plans to reach, if known: buffers are then allocated once."""
         self.required_length = 0
+        self.reclaimable: Callable[[torch.device], int] | None = None
+        """For a trial on behalf of another cache: what that one holds, and would free first."""
         self.widest_token = 0
         """The most bytes that a stored token of one layer has, which a staging slot must hold."""
         self._other_state = other_state
@@ -103,7 +105,7 @@ class Ledger:
         return self.limits.limit(
             device,
             computes=computes,
-            held=lambda: self.held_bytes(device),
+            held=lambda: (self.reclaimable or self.held_bytes)(device),
             activations=self._activation_bytes * self.tokens_in_step if computes else 0,
             step=holder.length,
         )

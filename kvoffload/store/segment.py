@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from kvoffload.records import Piece, Tier
-from kvoffload.store.placement import UNLIMITED
+from device_maps.placement import UNLIMITED
 
 
 @dataclass(slots=True, eq=False)
@@ -27,7 +27,7 @@ class Segment:
 
     @property
     def spare(self) -> int:
-        return self.buffer.shape[0] - self.used
+        return self.buffer.shape[0] - self.end + self.start
 
     @property
     def used_bytes(self) -> int:
@@ -47,7 +47,8 @@ class Segment:
         return Piece(records, first, self.rows, self.tier, self.origin)
 
     def next_slots(self, count: int) -> Tensor:
-        return self.buffer[self.used : self.used + count]
+        used = self.end - self.start
+        return self.buffer[used : used + count]
 
     def share(self) -> "Segment":
         """A read-only twin. The original may still append behind what the twin sees."""

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from device_maps.resolver import META
-from kvoffload.errors import KVOffloadError, UnsupportedModelError
+from device_maps.errors import KVOffloadError, UnsupportedModelError
 from kvoffload.records import Layout, Piece, Tier, allocate, pack
-from kvoffload.store import placement
-from kvoffload.store.placement import FEW_TOKENS, UNLIMITED
+from device_maps import placement
+from device_maps.placement import FEW_TOKENS, UNLIMITED
 from kvoffload.store.segment import Segment
 from kvoffload.store.tiers import Tiers
 from kvoffload.transfer.link import gather_rows
@@ -76,16 +76,18 @@ class Store:
         return 0 if self.window is None else max(0, position - self.window + 1)
 
     def pieces(self, first: int = 0) -> list[Piece]:
-        return [segment.piece(first) for segment in self.segments if segment.end > max(first, segment.start)]
+        return [segment.piece(first) for segment in self.segments if segment.start < segment.end > first]
 
     def append(self, keys: Tensor, values: Tensor) -> list[Piece]:
         """Stores new tokens, and returns all that their queries see. The new tokens are in the last piece."""
         self._admit(keys, values)
         position, count = self.length, keys.shape[2]
-        visible = self.window_start(position)
-        kept = self.first if self.records_past else self.window_start(position + count - 1)
-        self._forget_before(min(visible, kept))
-        if kept - visible < FEW_TOKENS and (tail := self._tail_with_room(count)):
+        visible = kept = 0
+        if self.window is not None:
+            visible = self.window_start(position)
+            kept = self.first if self.records_past else self.window_start(position + count - 1)
+            self._forget_before(min(visible, kept))
+        if kept - visible < FEW_TOKENS and (tail := self._tail_with_room(position, count)):
             pack(keys, values, out=tail.next_slots(count))
             tail.end = self.length = position + count
             return self.pieces(visible)
@@ -98,6 +100,9 @@ class Store:
     def extend(self, piece: Piece) -> None:
         """Stores records that are on the layer's device, wherever there is room."""
         position, end = piece.start, piece.end
+        self._tail_with_room(
+            position, end - position, in_place=False
+        )  # This step may still read the old slots.
         while position < end:
             tail = self._tail()
             if tail is None or not tail.spare:
@@ -172,10 +177,12 @@ class Store:
         self._set_batch_size(batch_size)
 
     def _admit(self, keys: Tensor, values: Tensor) -> None:
-        layout, batch_size = Layout.of(keys, values), keys.shape[0]
-        self.tiers.ledger.tokens_in_step = batch_size * keys.shape[2]
-        if (layout, batch_size, keys.device) == (self.layout, self.batch_size, self.device):
+        batch_size, heads, count, key_width = keys.shape
+        self.tiers.ledger.tokens_in_step = batch_size * count
+        fields = heads, key_width, values.shape[3], keys.dtype, values.dtype
+        if fields == self.layout and batch_size == self.batch_size and keys.device == self.device:
             return
+        layout = Layout.of(keys, values)
         if keys.shape[:3] != values.shape[:3]:
             raise UnsupportedModelError(
                 f"Layer {self.index} caches keys of shape {tuple(keys.shape)} with values of shape "
@@ -203,19 +210,20 @@ class Store:
         last = self.segments[-1] if self.segments else None
         return last if last and last.tier is Tier.DEVICE and last.rows is None and last.can_grow else None
 
-    def _tail_with_room(self, count: int) -> Segment | None:
+    def _tail_with_room(self, position: int, count: int, *, in_place: bool = True) -> Segment | None:
         """A resident tail that takes `count` more tokens, if the layer's share allows one."""
         tail = self._tail()
         if tail and tail.spare >= count:
             return tail
         room = self.tiers.ledger.room(self)
         if tail is None:
-            capacity = room.next_tail(self._wanted(self.length, count)) or 0
-            return self._add_tail(self.length, capacity) if capacity >= count else None
+            capacity = room.next_tail(self._wanted(position, count)) or 0
+            return self._add_tail(position, capacity) if capacity >= count else None
         live, old_capacity = tail.piece(self.first), tail.buffer.shape[0]
-        needed = self.length - live.start + count
+        needed = position - live.start + count
         wanted = self._wanted(live.start, needed)
-        if needed + (wanted - needed) // 2 <= old_capacity <= 2 * wanted and not tail.is_shared:
+        fits_in_place = needed + (wanted - needed) // 2 <= old_capacity <= 2 * wanted
+        if in_place and fits_in_place and not tail.is_shared:
             buffer, records = tail.buffer, live.records.clone()  # A window slides back to the buffer's start.
         elif new_capacity := room.regrown(old_capacity, needed, wanted):
             buffer, records = self._allocate(new_capacity), live.records

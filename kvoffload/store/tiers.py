@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from kvoffload.records import Piece, Tier
-from kvoffload.store import placement
+from device_maps import placement
 from kvoffload.store.ledger import CPU, Holder, Ledger
 from kvoffload.store.segment import Segment
 from kvoffload.transfer.disk import DiskReader, SpillFile, Written
@@ -43,6 +43,8 @@ class Tiers:
         )
         source = piece.records[: slab.spare]
         target = slab.next_slots(source.shape[0])
+        if holder.device != CPU:
+            self._ring(holder.device, holder)  # Taken now, so that the peak does not come in mid-answer.
         if slab.tier is Tier.HOST:
             slab.origin = self.link(holder.device).download(source, target)
         else:

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from device_maps.sizes import format_size
-from kvoffload.errors import BudgetError, KVOffloadError
+from device_maps.errors import BudgetError, KVOffloadError
 from kvoffload.records import Piece, allocate, bytes_of
 from kvoffload.transfer.link import pinned
-from kvoffload.transfer.read_ahead import NUM_SLOTS, view_slot
+from device_maps.placement import NUM_SLOTS
+from kvoffload.transfer.read_ahead import view_slot
 
 
 class SpillFile:

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from device_maps.sizes import format_size
-from kvoffload.errors import BudgetError
+from device_maps.errors import BudgetError
 from kvoffload.records import Piece, allocate
-from kvoffload.transfer.read_ahead import NUM_SLOTS, view_slot
+from device_maps.placement import NUM_SLOTS
+from kvoffload.transfer.read_ahead import view_slot
 
 
 def pinned(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

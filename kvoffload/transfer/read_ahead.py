@@ -7,9 +7,8 @@ from typing import Protocol
 
 from torch import Tensor
 
+from device_maps.placement import NUM_SLOTS
 from kvoffload.records import Piece, runs_of
-
-NUM_SLOTS = 4
 
 
 def view_slot(memory: Tensor, run: Piece) -> Tensor:

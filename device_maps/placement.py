@@ -1,11 +1,10 @@
-"""The placement policy, in plain integers."""
+"""How a cache divides its memory, in plain integers. The store follows it and the planner predicts from it."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvoffload.transfer.read_ahead import NUM_SLOTS
-
+NUM_SLOTS = 4
 # Copies reach link speed from a few MB up.
 BLOCK_BYTES = 4 << 20
 # Large enough that launches are a small part of a run's time, small enough that a last slab wastes little.
@@ -91,3 +90,8 @@ def smallest_limit(num_layers: int, token_bytes: int) -> int:
     """A limit that has room for staging and for a block of one token in every layer."""
     blocks = (num_layers + 1) * token_bytes
     return max(blocks + NUM_SLOTS * slot_bytes(0, token_bytes), math.ceil(blocks * 4 / 3))
+
+
+def pinned_bytes(offloaded: int, num_layers: int) -> int:
+    """What must be pinned for `offloaded` bytes at worst, when every layer has just begun a slab."""
+    return offloaded + min(offloaded, num_layers * SLAB_BYTES)

@@ -1,0 +1,120 @@
+"""The memory that a model needs besides its weights, from its config alone."""
+
+from typing import NamedTuple
+
+from transformers import PreTrainedConfig
+from transformers.cache_utils import get_layer_types_and_kwargs
+
+from device_maps.memory import headroom
+
+# A GPU must compute for longer on a chunk than the link takes to bring it the earlier KV.
+_GPU_CHUNK = 4096
+_CPU_CHUNK = 1024
+# Below this, matrix products lose efficiency.
+_EFFICIENT_CHUNK = 256
+SMALLEST_CHUNK = 32
+# A pipeline of n stages idles for n - 1 chunks.
+_CHUNKS_PER_STAGE = 8
+WINDOW_TILE = 512
+"""Queries per mask, where a sliding window cuts through the keys."""
+_RECURRENT = ("conv", "linear_attention", "hybrid", "hybrid_sliding")
+_NO_KV = ("conv", "linear_attention", "dummy")
+
+
+class LayerCache(NamedTuple):
+    """What one layer caches for one row."""
+
+    token_bytes: int
+    window: int | None
+    state_bytes: int
+    """Recurrent state, which does not grow."""
+    expanded_bytes: int
+    """Activations for each token of the context, where latent KV is expanded before attention."""
+
+
+class _Sizes:
+    def __init__(self, config: PreTrainedConfig) -> None:
+        self._config = config
+        self.hidden = self.get("hidden_size", default=4096)
+        self.heads = self.get("num_attention_heads", default=1)
+        self.kv_heads = self.get("num_key_value_heads", default=self.heads)
+        self.key_width = self.get("head_dim", default=self.hidden // self.heads)
+
+    def get(self, *names: str, default: int = 0) -> int:
+        values = (getattr(self._config, name, None) for name in names)
+        return next((value for value in values if isinstance(value, int) and value > 0), default)
+
+
+def layer_caches(config: PreTrainedConfig, itemsize: int) -> list[LayerCache]:
+    config = config.get_text_config(decoder=True)
+    layers = []
+    for kind, options, sizes in zip(
+        *get_layer_types_and_kwargs(config), map(_Sizes, config.per_layer_config), strict=False
+    ):
+        elements, expanded = (
+            sizes.kv_heads * (sizes.key_width + sizes.get("v_head_dim", default=sizes.key_width)),
+            0,
+        )
+        if rank := sizes.get("kv_lora_rank"):
+            rope, rest = (
+                sizes.get("qk_rope_head_dim"),
+                sizes.get("qk_nope_head_dim") + sizes.get("v_head_dim"),
+            )
+            elements, expanded = rank + rope, rank + rope + sizes.heads * (2 * rest + rope)
+        if kind in _NO_KV:
+            elements = expanded = 0
+        state = _state_bytes(sizes, itemsize) if kind in _RECURRENT else 0
+        layers.append(
+            LayerCache(elements * itemsize, options.get("sliding_window"), state, expanded * itemsize)
+        )
+    return layers
+
+
+def activation_bytes(config: PreTrainedConfig, itemsize: int, *, merges: bool = True) -> int:
+    """Peak bytes for each token of a chunk inside one layer. Only a first chunk `merges` no partial results."""
+    layers = config.get_text_config(decoder=True).per_layer_config
+    return max(_activation_bytes(_Sizes(layer), itemsize, merges) for layer in layers)
+
+
+def window_mask_bytes(window: int, chunk: int, itemsize: int) -> int:
+    """A band of booleans, the bias that is made from it, and an aligned copy of that."""
+    queries = min(chunk, WINDOW_TILE)
+    return queries * max(window, min(chunk, queries + window)) * (1 + 2 * itemsize)
+
+
+def chunk_tokens(
+    rooms: list[tuple[int, int | None]], token_bytes: int, length: int, batch_size: int, *, on_gpu: bool
+) -> int:
+    """The tokens per row in a chunk of prefill. `rooms` has each stage's free bytes and any budget."""
+    wanted = _GPU_CHUNK if on_gpu else max(_CPU_CHUNK // batch_size, _EFFICIENT_CHUNK)
+    if len(rooms) > 1:
+        wanted = min(wanted, max(length // (_CHUNKS_PER_STAGE * len(rooms)), _EFFICIENT_CHUNK))
+    # Half the headroom, since the estimate is rough. A small budget says that memory is to be spared.
+    room = min(min(headroom(free) // 2, free if budget is None else budget) for free, budget in rooms)
+    return max(min(wanted, room // (token_bytes * batch_size)), SMALLEST_CHUNK)
+
+
+def _state_bytes(sizes: _Sizes, itemsize: int) -> int:
+    kernel = sizes.get("linear_conv_kernel_dim", "mamba_d_conv", "conv_kernel", "conv_L_cache", default=4)
+    if heads := sizes.get("linear_num_value_heads"):
+        key_width, value_width = sizes.get("linear_key_head_dim"), sizes.get("linear_value_head_dim")
+        channels = 2 * sizes.get("linear_num_key_heads") * key_width + heads * value_width
+        return channels * kernel * itemsize + heads * key_width * value_width * 4
+    state = sizes.get("mamba_d_state", "state_size", "ssm_state_size")
+    inner = sizes.get("mamba_d_ssm", default=sizes.get("mamba_expand", "expand", default=1) * sizes.hidden)
+    channels = inner + 2 * sizes.get("mamba_n_groups", "n_groups") * state
+    return channels * kernel * itemsize + inner * state * 4
+
+
+def _activation_bytes(sizes: _Sizes, itemsize: int, merges: bool) -> int:
+    queries, keys = sizes.heads * sizes.key_width, sizes.kv_heads * sizes.key_width
+    feed_forward = sizes.get("intermediate_size", default=4 * sizes.hidden)
+    expert = sizes.get("moe_intermediate_size", default=feed_forward) + sizes.hidden
+    # Embeddings, the layer's input, the residual and the normed states stay alive throughout.
+    stream = (4 * sizes.hidden + 2 * sizes.key_width) * itemsize
+    # The gate, the up projection and their product.
+    mlp = 3 * max(feed_forward, sizes.get("num_experts_per_tok") * expert) * itemsize
+    # Rotating the queries takes three temporaries. Merging holds two layouts of them, packed KV and fp32 results.
+    rotation = (4 * queries + 2 * keys) * itemsize
+    merging = (3 * queries + 3 * keys) * itemsize + (1 if itemsize >= 4 else 2) * queries * 4
+    return stream + max(mlp, rotation, merges * merging)

@@ -1,0 +1,130 @@
+"""Safetensors files that are written and read a part at a time, atomically and with a checksum.
+
+The safetensors library needs every tensor in memory to write a file, and maps the whole file to read it.
+"""
+
+import json
+import os
+import tempfile
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import torch
+from torch import Tensor
+
+from device_maps.errors import KVOffloadError
+from kvoffload.records import bytes_of
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_CHECKSUM_BYTES = 4
+_READ_BYTES = 1 << 20
+_MAX_HEADER_BYTES = 100_000_000
+
+
+class Entry(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    parts: Iterable[Tensor]
+    """Host tensors that make up the whole along its first dimension. Each is written before the next is asked for."""
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Entry":
+        return cls(tuple(tensor.shape), tensor.dtype, [tensor.cpu()])
+
+
+def write(path: Path, entries: dict[str, Entry], metadata: dict[str, str]) -> None:
+    """Replaces `path` once the new file is complete and on the disk. Only its owner can read it."""
+    header: dict[str, object] = {"__metadata__": metadata}
+    size = 0
+    for name, (shape, dtype, _) in {
+        **entries,
+        "checksum": Entry((_CHECKSUM_BYTES,), torch.uint8, ()),
+    }.items():
+        start, size = size, size + torch.Size(shape).numel() * dtype.itemsize
+        header[name] = {"dtype": _NAMES[dtype], "shape": shape, "data_offsets": (start, size)}
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+
+    def contents() -> Iterator[bytes | memoryview]:
+        yield len(encoded).to_bytes(8, "little") + encoded
+        for entry in entries.values():
+            yield from (bytes_of(part.contiguous()) for part in entry.parts)
+
+    try:
+        descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".partial")
+        try:
+            with open(descriptor, "wb") as file:
+                checksum = 0
+                for data in contents():
+                    file.write(data)
+                    checksum = zlib.crc32(data, checksum)
+                file.write(checksum.to_bytes(_CHECKSUM_BYTES, "little"))
+                file.flush()
+                os.fsync(descriptor)
+            os.replace(temporary, path)
+        finally:
+            Path(temporary).unlink(missing_ok=True)
+    except OSError as error:
+        raise KVOffloadError(
+            f"Cannot save to {path}: {error.strerror}. Any earlier file there is intact."
+        ) from error
+
+
+class TensorFile:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._size = os.fstat(file.fileno()).st_size
+        header_bytes = int.from_bytes(file.read(8), "little")
+        self._data_start = 8 + header_bytes
+        try:
+            self._header = json.loads(file.read(min(header_bytes, _MAX_HEADER_BYTES)))
+            self.metadata: dict[str, str] = dict(self._header.pop("__metadata__", {}))
+        except (ValueError, TypeError, AttributeError) as error:
+            raise KVOffloadError(
+                f"{file.name} is not a saved cache, or is truncated or damaged: it has no safetensors header."
+            ) from error
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._header
+
+    def verify(self) -> None:
+        """Checks every byte, the header's included, so that nothing after this needs to doubt the file."""
+        self._file.seek(0)
+        checksum, buffer = 0, memoryview(bytearray(_READ_BYTES))
+        for start in range(0, self._size - _CHECKSUM_BYTES, _READ_BYTES):
+            part = buffer[: self._size - _CHECKSUM_BYTES - start]
+            self._read_into(part)
+            checksum = zlib.crc32(part, checksum)
+        if self._file.read() != checksum.to_bytes(_CHECKSUM_BYTES, "little"):
+            raise KVOffloadError(
+                f"{self._file.name} is truncated or damaged: its checksum is wrong. Save it again."
+            )
+
+    def describe(self, name: str) -> Tensor:
+        """A meta tensor of the entry's shape and dtype."""
+        entry = self._header[name]
+        return torch.empty(entry["shape"], dtype=_DTYPES[entry["dtype"]], device="meta")
+
+    def read(self, name: str, start: int = 0, end: int | None = None) -> Tensor:
+        """The entry, or a range of its first dimension."""
+        wanted = self.describe(name)[start:end]
+        offset = self._header[name]["data_offsets"][0] + int(wanted.storage_offset()) * wanted.itemsize
+        tensor = torch.empty_like(wanted, device="cpu")
+        self._file.seek(self._data_start + offset)
+        self._read_into(bytes_of(tensor))
+        return tensor
+
+    def _read_into(self, data: memoryview) -> None:
+        if self._file.readinto(data) != len(data):  # type: ignore[attr-defined]
+            raise KVOffloadError(f"{self._file.name} was truncated while it was being read.")

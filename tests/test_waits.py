@@ -1,0 +1,117 @@
+"""Every wait in the product is needed: with any one of them removed, the simulator finds a fault."""
+
+import ast
+import gc
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import kvoffload
+from kvoffload import OffloadedCache
+from kvoffload.transfer.disk import DiskReader
+from tests.models import on_gpus, prompt, tiny_model
+from tests.simulator import Machine, streams
+
+WAITS = {"wait_event", "wait_stream", "synchronize", "record_stream"}
+
+
+def wait_sites():
+    for path in sorted(Path(kvoffload.__file__).parent.rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Call) and getattr(node.func, "attr", None) in WAITS:
+                yield pytest.param((str(path), node.lineno), id=f"{path.stem}:{node.lineno}:{node.func.attr}")
+
+
+def remove_wait(site, monkeypatch):
+    def skipping(method):
+        def call(*args, **kwargs):
+            caller = sys._getframe(1)
+            return None if (caller.f_code.co_filename, caller.f_lineno) == site else method(*args, **kwargs)
+
+        return call
+
+    for owner in (streams.Stream, streams.Event, torch.Tensor):
+        for name in WAITS & set(dir(owner)):
+            monkeypatch.setattr(owner, name, skipping(getattr(owner, name)))
+
+
+def generate(machine, decode, **options):
+    model = on_gpus(tiny_model(num_hidden_layers=2), [0])
+    cache = OffloadedCache(model, decode=decode, **{"budget": 12_000, **options})
+    model.generate(prompt(90)["input_ids"].cuda(), cache=cache, max_new_tokens=6, prefill_chunk_size=45)
+
+
+def prefetch(machine, tmp_path, monkeypatch):
+    generate(machine, "prefetch")
+
+
+def host(machine, tmp_path, monkeypatch):
+    generate(machine, "host")
+
+
+def through_disk(machine, tmp_path, monkeypatch):
+    start = DiskReader.start
+
+    def visible_start(reader, slot, run):
+        reader._ring[slot].zero_()  # The simulator cannot see the operating system write to the slot.
+        start(reader, slot, run)
+
+    monkeypatch.setattr(DiskReader, "start", visible_start)
+    generate(machine, "prefetch", budget={0: 12_000, "cpu": 8_000}, offload_folder=tmp_path)
+
+
+def dropped_with_uploads_in_flight(machine, tmp_path, monkeypatch):
+    model = on_gpus(tiny_model(), [0])
+    cache, ids = OffloadedCache(model, budget=40_000, decode="prefetch"), prompt(90)["input_ids"].cuda()
+    model(ids, cache=cache)
+
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    model.model.layers[0].register_forward_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        model(ids[:, :1], cache=cache)
+    del cache
+    gc.collect()
+    for size in (10_000, 40_000):
+        torch.zeros(size, dtype=torch.uint8, device="cuda")
+
+
+def timed_split(machine, tmp_path, monkeypatch):
+    """A rate is only right if the clock is read when the GPU has finished."""
+    read_clock = time.perf_counter
+
+    def checked_clock():
+        if sys._getframe(1).f_globals["__name__"].startswith("kvoffload"):
+            last = next(launch for launch in reversed(machine.log) if launch.kind == "kernel")
+            if not last.is_complete_at(machine.timeline.host_clock):
+                machine.races.append("the clock was read while the GPU was busy")
+        return read_clock()
+
+    monkeypatch.setattr(time, "perf_counter", checked_clock)
+    generate(machine, "auto")
+
+
+SCENARIOS = [prefetch, host, through_disk, dropped_with_uploads_in_flight, timed_split]
+
+
+def finds_race(scenario, site, tmp_path):
+    with Machine(num_gpus=1) as machine, pytest.MonkeyPatch.context() as monkeypatch:
+        remove_wait(site, monkeypatch)
+        scenario(machine, tmp_path, monkeypatch)
+        found = bool(machine.races)
+        machine.races.clear()
+    return found
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_no_race_with_every_wait(scenario, tmp_path):
+    assert not finds_race(scenario, None, tmp_path)
+
+
+@pytest.mark.parametrize("site", list(wait_sites()))
+def test_removing_a_wait_is_caught(site, tmp_path):
+    assert any(finds_race(scenario, site, tmp_path) for scenario in SCENARIOS)
