@@ -1,7 +1,7 @@
 """Exact KV caching for transformers across GPUs, host memory and disk."""
 
-from kvoffload.adapter.caches import OffloadedCache, ResidentCache
 from device_maps.errors import BudgetError, KVOffloadError, UnsupportedModelError
+from kvoffload.adapter.caches import OffloadedCache, ResidentCache
 from kvoffload.generation.generate import generate
 
 __all__ = [

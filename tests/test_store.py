@@ -18,9 +18,9 @@ from hypothesis.stateful import (
 )
 from transformers import DynamicCache
 
+from device_maps import placement
 from kvoffload import OffloadedCache, ResidentCache
 from kvoffload.records import Tier
-from device_maps import placement
 from tests.models import tiny_model
 from tests.simulator import Machine
 

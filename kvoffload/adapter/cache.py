@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from device_maps.errors import KVOffloadError, UnsupportedModelError, over_capacity
 from device_maps.footprint import activation_bytes
 from device_maps.resolver import DeviceResolver
 from kvoffload.adapter import hooks, interfaces, saving, stock
@@ -19,7 +20,6 @@ from kvoffload.adapter.layer import BlockLayer, HybridLayer, Traits
 from kvoffload.adapter.stats import Stats
 from kvoffload.adapter.steps import Steps, has_state
 from kvoffload.attention.reader import Decode, Reader
-from device_maps.errors import KVOffloadError, UnsupportedModelError, over_capacity
 from kvoffload.records import Tier
 from kvoffload.store.fixed import FixedStore
 from kvoffload.store.ledger import CPU, Ledger

@@ -11,10 +11,22 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 # Settings that say how a model was stored or is called, and change no key or value.
-_INCIDENTAL = (
-    "architectures bos_token_id decoder_start_token_id distributed_config dtype eos_token_id id2label label2id "
-    "output_attentions output_hidden_states pad_token_id return_dict transformers_version use_cache"
-).split()
+_INCIDENTAL = [
+    "architectures",
+    "bos_token_id",
+    "decoder_start_token_id",
+    "distributed_config",
+    "dtype",
+    "eos_token_id",
+    "id2label",
+    "label2id",
+    "output_attentions",
+    "output_hidden_states",
+    "pad_token_id",
+    "return_dict",
+    "transformers_version",
+    "use_cache",
+]
 _ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
 _SUMS_PER_TENSOR = 1024
 

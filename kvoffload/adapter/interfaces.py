@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from device_maps.errors import KVOffloadError
 from kvoffload.adapter.deferred import Deferred, real
 from kvoffload.adapter.mask import DeferredMask, is_ours
 from kvoffload.adapter.states import DeferredStates, Update
 from kvoffload.attention.device import Scoring
-from device_maps.errors import KVOffloadError
 
 _KNOWN = ("sdpa", "eager", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
 # Tensors that a model passes to every attention function, though none of the known ones scores with them.

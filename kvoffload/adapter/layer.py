@@ -9,13 +9,13 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionLayer
 
+from device_maps.errors import KVOffloadError, UnsupportedModelError, over_capacity
 from kvoffload.adapter import ops
 from kvoffload.adapter.mask import KVLength
 from kvoffload.adapter.states import DeferredStates, Update
 from kvoffload.attention import counted
 from kvoffload.attention.device import Scoring
 from kvoffload.attention.reader import Reader
-from device_maps.errors import KVOffloadError, UnsupportedModelError, over_capacity
 from kvoffload.records import Layout, Piece, Tier
 from kvoffload.store.fixed import FixedStore
 from kvoffload.store.store import Store

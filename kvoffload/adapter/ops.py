@@ -10,9 +10,9 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from device_maps.errors import KVOffloadError
 from kvoffload.attention import counted
 from kvoffload.attention.device import Scoring
-from device_maps.errors import KVOffloadError
 from kvoffload.records import allocate
 from kvoffload.transfer.link import is_capturing
 

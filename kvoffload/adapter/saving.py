@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import LinearAttentionLayer
 
+from device_maps.errors import KVOffloadError, UnsupportedModelError
+from device_maps.placement import BLOCK_BYTES
 from kvoffload.adapter.fingerprint import model_fingerprint
 from kvoffload.adapter.layer import BlockLayer, HybridLayer
 from kvoffload.adapter.steps import has_state
-from device_maps.errors import KVOffloadError, UnsupportedModelError
 from kvoffload.records import Layout, Piece, Tier, runs_of
-from device_maps.placement import BLOCK_BYTES
 from kvoffload.store.store import Store
 from kvoffload.store.transcript import Transcript
 from kvoffload.transfer import tensor_file

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 from transformers import Cache, EncoderDecoderCache
 
+from device_maps.errors import UnsupportedModelError
 from kvoffload.adapter.cache import BlockCache
 from kvoffload.adapter.layer import BlockLayer
 from kvoffload.adapter.stats import Stats
-from device_maps.errors import UnsupportedModelError
 from kvoffload.store.store import Store
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from transformers import PreTrainedModel
 from transformers.cache_utils import DummyLayer
 
-from kvoffload.adapter.layer import BlockLayer, Traits
 from device_maps.errors import KVOffloadError
+from kvoffload.adapter.layer import BlockLayer, Traits
 from kvoffload.store.tiers import Tiers
 
 INTERRUPTED = (

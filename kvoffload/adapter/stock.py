@@ -14,9 +14,9 @@ from transformers.cache_utils import (
     LinearAttentionAndSlidingWindowAttentionLayer,
 )
 
+from device_maps.errors import UnsupportedModelError
 from kvoffload.adapter.layer import BlockLayer, HybridLayer, Traits
 from kvoffload.adapter.steps import has_state
-from device_maps.errors import UnsupportedModelError
 from kvoffload.store.store import Store
 
 _ATTENTION = (DynamicLayer, DynamicSlidingWindowLayer)

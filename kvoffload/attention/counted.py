@@ -6,9 +6,9 @@ The kernels read that length themselves, so the cost follows the filled length a
 import torch
 from torch import Tensor
 
+from device_maps.errors import over_capacity
 from kvoffload import host_kernel
 from kvoffload.attention import kernels
-from device_maps.errors import over_capacity
 from kvoffload.records import Layout, Piece, pack
 
 aten = torch.ops.aten

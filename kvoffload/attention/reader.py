@@ -9,13 +9,13 @@ from typing import Literal, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from device_maps.placement import FEW_TOKENS
 from kvoffload import host_kernel
 from kvoffload.attention.device import Queries, Scoring
 from kvoffload.attention.kernels import masked_score
 from kvoffload.attention.partial import Merger, Partial
 from kvoffload.attention.split import Sample, Split
 from kvoffload.records import Piece, Tier
-from device_maps.placement import FEW_TOKENS
 from kvoffload.store.store import Store
 from kvoffload.transfer.link import Fetch, gather_rows, send, wait_until_written
 

@@ -10,10 +10,7 @@ from kvoffload.adapter.cache import BlockCache
 
 # Families with state besides plain KV that is right when several tokens follow a filled cache. Others, such as
 # Mamba and Jamba, are not. The model sweep checks every entry.
-_CHUNKS_ITS_STATE = frozenset(
-    """
-    """.split()
-)
+_CHUNKS_ITS_STATE = frozenset([])
 
 
 def can_continue(model: PreTrainedModel, cache: BlockCache) -> bool:

@@ -6,15 +6,14 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from device_maps import placement
+from device_maps.errors import BudgetError
+from device_maps.placement import NUM_SLOTS, UNLIMITED, Room
 from device_maps.resolver import META, DeviceResolver
 from device_maps.sizes import format_size
-from device_maps.errors import BudgetError
 from kvoffload.records import Tier
-from device_maps import placement
 from kvoffload.store.limits import Limits
-from device_maps.placement import UNLIMITED, Room
 from kvoffload.store.segment import Segment
-from device_maps.placement import NUM_SLOTS
 
 CPU = torch.device("cpu")
 OtherState = Callable[[], dict[int, dict[torch.device, int]]]

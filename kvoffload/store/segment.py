@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from kvoffload.records import Piece, Tier
 from device_maps.placement import UNLIMITED
+from kvoffload.records import Piece, Tier
 
 
 @dataclass(slots=True, eq=False)

@@ -7,11 +7,11 @@ layer's share of the budget allows. From then on the tail is one block, and each
 import torch
 from torch import Tensor
 
-from device_maps.resolver import META
-from device_maps.errors import KVOffloadError, UnsupportedModelError
-from kvoffload.records import Layout, Piece, Tier, allocate, pack
 from device_maps import placement
+from device_maps.errors import KVOffloadError, UnsupportedModelError
 from device_maps.placement import FEW_TOKENS, UNLIMITED
+from device_maps.resolver import META
+from kvoffload.records import Layout, Piece, Tier, allocate, pack
 from kvoffload.store.segment import Segment
 from kvoffload.store.tiers import Tiers
 from kvoffload.transfer.link import gather_rows

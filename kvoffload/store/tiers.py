@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from kvoffload.records import Piece, Tier
 from device_maps import placement
+from kvoffload.records import Piece, Tier
 from kvoffload.store.ledger import CPU, Holder, Ledger
 from kvoffload.store.segment import Segment
 from kvoffload.transfer.disk import DiskReader, SpillFile, Written

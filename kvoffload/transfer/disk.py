@@ -12,11 +12,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from device_maps.sizes import format_size
 from device_maps.errors import BudgetError, KVOffloadError
+from device_maps.placement import NUM_SLOTS
+from device_maps.sizes import format_size
 from kvoffload.records import Piece, allocate, bytes_of
 from kvoffload.transfer.link import pinned
-from device_maps.placement import NUM_SLOTS
 from kvoffload.transfer.read_ahead import view_slot
 
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from device_maps.sizes import format_size
 from device_maps.errors import BudgetError
-from kvoffload.records import Piece, allocate
 from device_maps.placement import NUM_SLOTS
+from device_maps.sizes import format_size
+from kvoffload.records import Piece, allocate
 from kvoffload.transfer.read_ahead import view_slot
 
 
