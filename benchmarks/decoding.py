@@ -14,9 +14,7 @@ from benchmarks.workloads import OURS, PEERS, MakeCache, Row, disagreement, fill
 class Decoder:
     """One contender: each call decodes `steps` tokens and takes them out of the cache again."""
 
-    def __init__(
-        self, model: Any, cache: Any, tokens: int, batch_size: int, steps: int, **options: Any
-    ) -> None:
+    def __init__(self, model: Any, cache: Any, tokens: int, batch_size: int, steps: int, **options: Any) -> None:
         self.cache = fill(cache, model, tokens, batch_size)
         self._steps = steps
         settings = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}

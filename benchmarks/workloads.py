@@ -50,9 +50,7 @@ def llama(
     """Random weights. By default Llama-3.1-8B's attention in four thin layers, so that KV reads dominate."""
     thin = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 4, "vocab_size": 1024}
     shape = {"num_attention_heads": group * kv_heads, "num_key_value_heads": kv_heads, "head_dim": width}
-    config = LlamaConfig(
-        **(thin | sizes), **shape, max_position_embeddings=1 << 20, eos_token_id=None, pad_token_id=0
-    )
+    config = LlamaConfig(**(thin | sizes), **shape, max_position_embeddings=1 << 20, eos_token_id=None, pad_token_id=0)
     torch.manual_seed(0)
     with torch.device(device):
         return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
@@ -60,9 +58,7 @@ def llama(
 
 def prompt(model: Any, tokens: int, batch_size: int = 1, seed: int = 0) -> dict[str, Tensor]:
     """Random tokens. Rows after the first have ragged left padding, of up to a quarter of the length."""
-    ids = torch.randint(
-        3, model.config.vocab_size, (batch_size, tokens), generator=torch.Generator().manual_seed(seed)
-    )
+    ids = torch.randint(3, model.config.vocab_size, (batch_size, tokens), generator=torch.Generator().manual_seed(seed))
     mask = torch.arange(tokens) >= torch.arange(batch_size)[:, None] * tokens // (4 * batch_size)
     return {"input_ids": ids.to(model.device), "attention_mask": mask.long().to(model.device)}
 

@@ -64,9 +64,7 @@ def layer_caches(config: PreTrainedConfig, itemsize: int) -> list[LayerCache]:
         if kind in _NO_KV:
             elements = expanded = 0
         state = _state_bytes(sizes, itemsize) if kind in _RECURRENT else 0
-        layers.append(
-            LayerCache(elements * itemsize, options.get("sliding_window"), state, expanded * itemsize)
-        )
+        layers.append(LayerCache(elements * itemsize, options.get("sliding_window"), state, expanded * itemsize))
     return layers
 
 

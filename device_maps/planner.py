@@ -48,13 +48,11 @@ def plan(
         if type(value) is not int or value < 1:
             raise ValueError(f"{name} must be a positive integer, not {value!r}.")
     if max_memory is None:
-        max_memory = {
-            index: free_bytes(torch.device("cuda", index)) for index in range(torch.cuda.device_count())
-        }
+        max_memory = {index: free_bytes(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
     capacities = {_CPU: free_bytes(_CPU)} | parse_sizes(max_memory)
-    return _Planner(
-        model_without_weights(model_or_name_or_config, _parse_dtype(dtype)), capacities, batch_size
-    ).plan(tokens)
+    return _Planner(model_without_weights(model_or_name_or_config, _parse_dtype(dtype)), capacities, batch_size).plan(
+        tokens
+    )
 
 
 class _Stage(NamedTuple):
@@ -94,23 +92,17 @@ class _Planner:
         max_tokens = {"cpu": _longest(lambda n: not self._missing(self._stages(spans, n)))}
         if on_gpu:
             offloaded = sum(stage.offloaded for stage in stages)
-            devices.append(
-                DevicePlan("cpu", self._capacities[_CPU], 0, 0, 0, offloaded, 0, 0, self._host_budget())
-            )
+            devices.append(DevicePlan("cpu", self._capacities[_CPU], 0, 0, 0, offloaded, 0, 0, self._host_budget()))
             resident = _longest(lambda n: not any(s.offloaded or s.missing for s in self._stages(spans, n)))
             max_tokens = {"gpu": resident, **max_tokens}
-        return Plan(
-            tokens, self._batch_size, self._dtype, self._device_map(devices), devices, chunk, max_tokens
-        )
+        return Plan(tokens, self._batch_size, self._dtype, self._device_map(devices), devices, chunk, max_tokens)
 
     def _divide(self, tokens: int) -> dict[torch.device, range]:
         """Consecutive layers for each device, such that the slowest stage of a decoding step is the fastest."""
         count = len(self._caches)
 
         @functools.cache
-        def best(
-            index: int, first: int
-        ) -> tuple[tuple[float, float], tuple[tuple[torch.device, range], ...]]:
+        def best(index: int, first: int) -> tuple[tuple[float, float], tuple[tuple[torch.device, range], ...]]:
             if first == count or index == len(self._devices):
                 return (0 if first == count else math.inf, 0), ()
             options = [best(index + 1, first)]
@@ -133,9 +125,7 @@ class _Planner:
     ) -> list[_Stage]:
         return [self._stage(device, layers, tokens, chunk) for device, layers in spans.items()]
 
-    def _stage(
-        self, device: torch.device, layers: range, tokens: int, chunk: int = footprint.SMALLEST_CHUNK
-    ) -> _Stage:
+    def _stage(self, device: torch.device, layers: range, tokens: int, chunk: int = footprint.SMALLEST_CHUNK) -> _Stage:
         rows, caches = self._batch_size, self._caches[layers.start : layers.stop]
         is_first, is_last = layers.start == 0, layers.stop == len(self._caches)
         weights = sum(part.weights for part in self._parts.layers[layers.start : layers.stop])
@@ -219,9 +209,7 @@ def _fill(
     if not layers:
         return state, 0, 0
     staging = spills * placement.NUM_SLOTS * placement.slot_bytes(budget, max(size for _, size in layers))
-    needs = [
-        placement.window_bytes(window, size) if window else placement.UNLIMITED for window, size in layers
-    ]
+    needs = [placement.window_bytes(window, size) if window else placement.UNLIMITED for window, size in layers]
     share = placement.fair_share(budget - staging - state, needs, spills=spills)
     resident = offloaded = 0
     for window, size in layers:

@@ -59,9 +59,7 @@ class Plan:
         for device in self.devices:
             last = device.first_layer + device.num_layers - 1
             parts = {"W": device.weights, "K": device.kv, "s": device.staging, "a": device.activations}
-            bar = "".join(
-                mark * round(_BAR_WIDTH * size / max(device.capacity, 1)) for mark, size in parts.items()
-            )
+            bar = "".join(mark * round(_BAR_WIDTH * size / max(device.capacity, 1)) for mark, size in parts.items())
             rows.append(
                 (
                     "cpu" if device.device == "cpu" else f"cuda:{device.device}",
@@ -74,8 +72,6 @@ class Plan:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]
         tiers = {"gpu": "on the GPUs", "cpu": "with host memory"}
-        longest = (
-            f"{'any' if n is None else f'{n:,}'} tokens {tiers[tier]}" for tier, n in self.max_tokens.items()
-        )
+        longest = (f"{'any' if n is None else f'{n:,}'} tokens {tiers[tier]}" for tier, n in self.max_tokens.items())
         title = f"{self.batch_size} x {self.tokens:,} tokens in {self.dtype}, in chunks of {self.prefill_chunk_size:,}"
         return "\n".join([title, *table, f"Longest context: {', '.join(longest)}"])

@@ -31,9 +31,7 @@ class DeviceResolver:
 
     def place(self, layer: int, device_of_keys: torch.device) -> None:
         if device_of_keys == META:
-            raise ValueError(
-                f"Layer {layer} gave keys on the meta device: the model's weights are not loaded."
-            )
+            raise ValueError(f"Layer {layer} gave keys on the meta device: the model's weights are not loaded.")
         self._devices[layer] = device_of_keys
 
     def may_be_on(self, layer: int, device: torch.device) -> bool:
@@ -59,9 +57,7 @@ def decoder_layers(decoder: nn.Module) -> nn.ModuleList:
 
 
 def _layer_hints(decoder: nn.Module) -> dict[int, torch.device]:
-    hints = {
-        index: next(execution_devices(layer), META) for index, layer in enumerate(decoder_layers(decoder))
-    }
+    hints = {index: next(execution_devices(layer), META) for index, layer in enumerate(decoder_layers(decoder))}
     for module in decoder.modules():
         if isinstance(index := module.__dict__.get("layer_idx"), int):
             hints[index] = next(execution_devices(module), hints.get(index, META))

@@ -32,9 +32,7 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device)
     messages = [{"role": "user", "content": f"{document()}\n\n{QUESTION}"}]
-    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt").to(
-        device
-    )
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt").to(device)
     length = inputs["input_ids"].shape[1]
     print(f"Question, after {length:,} tokens: {QUESTION}")
 

@@ -92,9 +92,7 @@ class Layout(NamedTuple):
         quantized = records.new_zeros((*records.shape[:3], self.quantized_width), dtype=torch.int8)
         scales = quantized[..., -_SCALE_BYTES:].view(torch.float32).split(1, dim=3)
         for exact, half, scale in zip(self._halves(records), self._halves(quantized), scales, strict=True):
-            scale.copy_(exact.abs().amax(dim=3, keepdim=True)).div_(127).clamp_min_(
-                torch.finfo(scale.dtype).tiny
-            )
+            scale.copy_(exact.abs().amax(dim=3, keepdim=True)).div_(127).clamp_min_(torch.finfo(scale.dtype).tiny)
             half.copy_((exact / scale).round_())
         return quantized
 

@@ -73,9 +73,7 @@ def test_half_precision_is_as_accurate_as_stock(gpus, dtype, decode, padding):
         ends = [50, 100, 120, 124, *range(125, 141)]
         ids, mask = inputs["input_ids"], inputs["attention_mask"]
         steps = [
-            model(
-                ids[:, start:end], attention_mask=mask[:, :end] if any(padding) else None, cache=cache
-            ).logits
+            model(ids[:, start:end], attention_mask=mask[:, :end] if any(padding) else None, cache=cache).logits
             for start, end in zip([0, *ends], ends, strict=False)
         ]
         return torch.cat(steps, dim=1)[:, 10:].float().cpu()
@@ -105,9 +103,7 @@ def test_resident_cache_keeps_each_layer_on_its_device(gpus, beams, options):
     model = on_gpus(reference, gpus(2))
     cache = ResidentCache(model, **options)
     assert [layer.device.type for layer in cache.layers] == ["meta"] * 4
-    assert_same(
-        run(model.generate, to_gpu(inputs), 20, num_beams=beams, cache=cache, disable_compile=True), expected
-    )
+    assert_same(run(model.generate, to_gpu(inputs), 20, num_beams=beams, cache=cache, disable_compile=True), expected)
     assert [layer.keys.device.index for layer in cache.layers] == [0, 0, 1, 1]
     assert cache.stats().downloaded_bytes == 0
 
@@ -136,9 +132,7 @@ def test_direct_updates_return_whole_real_tensors(gpus):
     for length in (50, 1, 70, 3):
         for layer in range(4):
             keys, values = torch.randn(2, 1, 2, length, 16).cuda()
-            for ours, theirs in zip(
-                cache.update(keys, values, layer), stock.update(keys, values, layer), strict=True
-            ):
+            for ours, theirs in zip(cache.update(keys, values, layer), stock.update(keys, values, layer), strict=True):
                 assert isinstance(ours, torch.Tensor)
                 assert torch.equal(ours, theirs)
     assert cache.stats().host_bytes

@@ -80,9 +80,7 @@ def configs(draw):
 )
 def test_an_accepted_plan_runs_with_the_predicted_peak(config, caps, tokens, batch_size):
     try:
-        plan = device_maps.plan(
-            config, tokens=tokens, batch_size=batch_size, max_memory=dict(enumerate(caps))
-        )
+        plan = device_maps.plan(config, tokens=tokens, batch_size=batch_size, max_memory=dict(enumerate(caps)))
     except BudgetError:
         assume(False)
     assert Plan.from_json(plan.to_json()) == plan
@@ -102,14 +100,10 @@ def test_the_plan_runs_where_an_automatic_map_runs_out_of_memory(tmp_path):
 
     def generate(device_map, **options):
         with Machine(num_gpus=2) as machine:
-            model = AutoModelForCausalLM.from_pretrained(
-                tmp_path, device_map=device_map, max_memory=dict(caps)
-            )
+            model = AutoModelForCausalLM.from_pretrained(tmp_path, device_map=device_map, max_memory=dict(caps))
             for index, cap in caps.items():
                 machine.set_memory(index, cap)
-            assert_same(
-                run(offloading(model, **options) if options else model.generate, to_gpu(inputs), 3), expected
-            )
+            assert_same(run(offloading(model, **options) if options else model.generate, to_gpu(inputs), 3), expected)
 
     with pytest.raises(torch.OutOfMemoryError):
         generate("auto")
@@ -117,9 +111,7 @@ def test_the_plan_runs_where_an_automatic_map_runs_out_of_memory(tmp_path):
 
 
 def test_a_real_shape_on_unequal_gpus():
-    plan = device_maps.plan(
-        LLAMA_8B, tokens=128_000, max_memory={0: "8GiB", "cuda:1": "24GiB", "cpu": "64GiB"}
-    )
+    plan = device_maps.plan(LLAMA_8B, tokens=128_000, max_memory={0: "8GiB", "cuda:1": "24GiB", "cpu": "64GiB"})
     small, large, host = plan.devices
     assert small.weights + large.weights == pytest.approx(16.06e9, rel=0.001)
     assert small.num_layers + large.num_layers == 32
@@ -146,17 +138,13 @@ def test_without_gpus_everything_is_on_the_cpu():
     assert (plan.device_map, list(plan.budget)) == ({"": "cpu"}, ["cpu"])
 
 
-@pytest.mark.parametrize(
-    "family", ["llama", "gemma4_text", "deepseek_v3", "qwen3_5_text", "falcon_h1", "gpt_oss"]
-)
+@pytest.mark.parametrize("family", ["llama", "gemma4_text", "deepseek_v3", "qwen3_5_text", "falcon_h1", "gpt_oss"])
 def test_kv_by_layer_kind_is_what_the_model_caches(family):
     model = tiny_model(family)
     cache = kvoffload.ResidentCache(model)
     model(prompt(5)["input_ids"], cache=cache)
     state = stock.other_state(cache.layers)
-    for index, (layer, predicted) in enumerate(
-        zip(cache.layers, footprint.layer_caches(model.config, 4), strict=True)
-    ):
+    for index, (layer, predicted) in enumerate(zip(cache.layers, footprint.layer_caches(model.config, 4), strict=True)):
         assert predicted.token_bytes == (layer.store.token_bytes if hasattr(layer, "store") else 0)
         assert predicted.state_bytes == sum(state.get(index, {}).values())
         assert predicted.window == getattr(layer, "sliding_window", None)

@@ -92,9 +92,7 @@ class CacheMachine(RuleBasedStateMachine):
     @rule(data=st.data(), method=st.sampled_from(["reorder_cache", "batch_select_indices"]))
     def pick_rows(self, data, method):
         size = self.rows if method == "reorder_cache" else data.draw(st.integers(1, 4))
-        indices = torch.tensor(
-            data.draw(st.lists(st.integers(0, self.rows - 1), min_size=size, max_size=size))
-        )
+        indices = torch.tensor(data.draw(st.lists(st.integers(0, self.rows - 1), min_size=size, max_size=size)))
         getattr(self.cache, method)(indices.to(self.device))
         getattr(self.stock, method)(indices)
         self.rows = size
@@ -134,8 +132,7 @@ class CacheMachine(RuleBasedStateMachine):
         stats = self.cache.stats()
         segments = [segment for layer in self.cache.layers for segment in layer.store.segments]
         stored = {
-            tier: sum(s.used * s.buffer.shape[1] * ROW_BYTES for s in segments if s.tier is tier)
-            for tier in Tier
+            tier: sum(s.used * s.buffer.shape[1] * ROW_BYTES for s in segments if s.tier is tier) for tier in Tier
         }
         assert (stats.host_bytes, stats.disk_bytes) == (stored[Tier.HOST], stored[Tier.DISK])
         on_device = sum(stats.device_bytes.values())

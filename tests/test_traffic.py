@@ -114,9 +114,7 @@ def test_auto_runs_the_link_and_the_cpu_at_once(machine, model):
         log = step(machine, model, cache)
     finally:
         torch.use_deterministic_algorithms(False)
-    assert (cache.stats().uploaded_bytes - before.uploaded_bytes) / before.host_bytes == pytest.approx(
-        0.5, abs=0.01
-    )
+    assert (cache.stats().uploaded_bytes - before.uploaded_bytes) / before.host_bytes == pytest.approx(0.5, abs=0.01)
     for layer in range(LAYERS):
         launches = [launch for launch in log if launch.label == (layer, "self_attn")]
         attention = [launch for launch in launches if "attention" in launch.name]

@@ -72,9 +72,7 @@ class BlockCache(Cache):
         self._traits = traits = Traits(
             config=model.config.get_text_config(decoder=True),
             module_ids=frozenset(map(id, model.modules())),
-            describes_attention=any(
-                getattr(decoder, flag, getattr(model, flag)) for flag in _GENERIC_KERNELS
-            ),
+            describes_attention=any(getattr(decoder, flag, getattr(model, flag)) for flag in _GENERIC_KERNELS),
             reader=Reader(options.decode),
             max_length=options.max_length,
         )
@@ -155,9 +153,7 @@ class BlockCache(Cache):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.stats()})"
 
-    def update(
-        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
-    ) -> Any:
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         if layer_idx >= len(self.layers):
             raise UnsupportedModelError(
                 f"The model updates cache layer {layer_idx}, but the config of the model that this cache was "

@@ -42,9 +42,7 @@ def model_fingerprint(model: PreTrainedModel) -> str:
 def state_fingerprint(model: PreTrainedModel) -> str:
     """Covers what can change between calls to one model: its settings, adapters, RoPE and autocast."""
     settings: list[Any] = [_settings(model.config.to_dict())]
-    settings += [
-        torch.is_autocast_enabled(kind) and str(torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")
-    ]
+    settings += [torch.is_autocast_enabled(kind) and str(torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
     sums = {name: _checksums(weight) for name, weight in _weights(model) if _is_adapter(model, name)}
     for name, module in model.named_modules():
         if hasattr(type(module), "adapter_layer_names"):
@@ -62,9 +60,7 @@ def has_varying_rope(module: nn.Module) -> bool:
     """Whether `module` makes rotary embeddings whose frequencies depend on the length of the sequence."""
     kinds = module.__dict__.get("rope_type", "")
     kinds = kinds.values() if isinstance(kinds, dict) else [kinds]
-    return "RotaryEmbedding" in type(module).__name__ and any(
-        "dynamic" in k or k == "longrope" for k in kinds
-    )
+    return "RotaryEmbedding" in type(module).__name__ and any("dynamic" in k or k == "longrope" for k in kinds)
 
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -80,9 +76,7 @@ def _is_adapter(model: PreTrainedModel, name: str) -> bool:
 
 
 def _weights(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
-    head = (
-        model.get_output_embeddings()
-    )  # No KV depends on it, and whether it is tied depends on the device map.
+    head = model.get_output_embeddings()  # No KV depends on it, and whether it is tied depends on the device map.
     for prefix, module in model.named_modules():
         for name, weight in module.named_parameters(recurse=False) if module is not head else ():
             if weight.is_meta:

@@ -44,9 +44,7 @@ def _mask(name: str, *args: Any, **arguments: Any) -> Any:
 
 
 def _get_interface(attn_implementation: str, default: Callable[..., Any]) -> Callable[..., Any]:
-    original = type(ALL_ATTENTION_FUNCTIONS).get_interface(
-        ALL_ATTENTION_FUNCTIONS, attn_implementation, default
-    )
+    original = type(ALL_ATTENTION_FUNCTIONS).get_interface(ALL_ATTENTION_FUNCTIONS, attn_implementation, default)
     return functools.partial(_attention, attn_implementation, original)
 
 
@@ -107,9 +105,7 @@ def _scoring(
     is_causal = kwargs.get("is_causal")
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         return None
-    wants_weights = name == "eager" and kwargs.get(
-        "output_attentions", update.layer.traits.config.output_attentions
-    )
+    wants_weights = name == "eager" and kwargs.get("output_attentions", update.layer.traits.config.output_attentions)
     if wants_weights or kwargs.get("dropout"):
         return None
     for key, value in kwargs.items():

@@ -69,9 +69,7 @@ class BlockLayer(CacheLayerMixin):
     def step(self, keys: Tensor, values: Tensor, *, append: bool) -> list[Piece]:
         """The pieces that a traced step attends to."""
         if not append:
-            return self._last_pieces or self.store.pieces(
-                self.store.window_start(self.store.length - keys.shape[2])
-            )
+            return self._last_pieces or self.store.pieces(self.store.window_start(self.store.length - keys.shape[2]))
         self.store.catch_up()
         lead = self.traits.lead
         if lead is not None and lead is not self.store:
@@ -111,10 +109,7 @@ class BlockLayer(CacheLayerMixin):
         if not isinstance(store, FixedStore) or store.buffer is None or store.counter is None:
             return None
         shape = (keys.shape[0], keys.shape[1], keys.shape[3] + values.shape[3])
-        if (
-            store.buffer.shape[1:] != shape
-            or not store.buffer.dtype == query.dtype == keys.dtype == values.dtype
-        ):
+        if store.buffer.shape[1:] != shape or not store.buffer.dtype == query.dtype == keys.dtype == values.dtype:
             return None
         if not counted.is_supported(store.buffer, query, values.shape[3]):
             return None
@@ -228,9 +223,7 @@ class BlockLayer(CacheLayerMixin):
         self.store.catch_up()
         self._check_room(self.store.length + keys.shape[2])
         if self.traits.appears_empty and self.store.length:
-            raise UnsupportedModelError(
-                "This model does not call its decoder as a module. Call reset() first."
-            )
+            raise UnsupportedModelError("This model does not call its decoder as a module. Call reset() first.")
         if keys.requires_grad or values.requires_grad:
             keys, values = keys.detach(), values.detach()
         return self.store.append(keys, values)
@@ -241,9 +234,7 @@ class HybridLayer(BlockLayer, LinearAttentionLayer):
 
     device: Any = None  # The recurrent half assigns its own.
 
-    def __init__(
-        self, store: Store, traits: Traits, sliding_window: int | None, number_of_states: int
-    ) -> None:
+    def __init__(self, store: Store, traits: Traits, sliding_window: int | None, number_of_states: int) -> None:
         BlockLayer.__init__(self, store, traits, sliding_window)
         LinearAttentionLayer.__init__(self, number_of_states)
 

@@ -60,12 +60,8 @@ class DeferredMask(Deferred):
         if isinstance(index, tuple) and len(index) == 4 and all(isinstance(part, slice) for part in index):
             start = index[2].start
             if isinstance(start, int) and start <= 0 and index == (_ALL, _ALL, slice(start, None), _ALL):
-                count = min(
-                    -start or self.num_queries, self.num_queries
-                )  # Gemma 4 keeps the last queries only.
-                return self.with_arguments(
-                    q_offset=self.end - count, q_length=count, allow_is_causal_skip=False
-                )
+                count = min(-start or self.num_queries, self.num_queries)  # Gemma 4 keeps the last queries only.
+                return self.with_arguments(q_offset=self.end - count, q_length=count, allow_is_causal_skip=False)
         return self.tensor()[index]
 
     def with_arguments(self, **changes: Any) -> "DeferredMask":
@@ -73,16 +69,12 @@ class DeferredMask(Deferred):
         mask.padding = changes.get("attention_mask", self.padding)
         return mask
 
-    def for_step(
-        self, cache: Cache, batch_size: int, num_queries: int, padding: Tensor | None
-    ) -> "DeferredMask":
+    def for_step(self, cache: Cache, batch_size: int, num_queries: int, padding: Tensor | None) -> "DeferredMask":
         """The same pattern for the next `num_queries` tokens after those in `cache`."""
         layer = self.arguments["kv_length"].layer
         kv_length, kv_offset = cache.get_mask_sizes(num_queries, layer)
         sizes = {"kv_length": kv_length, "kv_offset": kv_offset, "q_offset": cache.get_query_offset(layer)}
-        return self.with_arguments(
-            batch_size=batch_size, q_length=num_queries, attention_mask=padding, **sizes
-        )
+        return self.with_arguments(batch_size=batch_size, q_length=num_queries, attention_mask=padding, **sizes)
 
     def sees_next(self) -> Tensor:
         """`[batch, queries - 1]`: whether each query attends to the token after it."""

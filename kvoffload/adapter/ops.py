@@ -63,9 +63,7 @@ def attend(
         return torch.ops.kvoffload.attend_counted(*buffers, *states, scoring.padding, scoring.scale, append)
     mask = scoring.padding if dense_mask is None else dense_mask
     sinks = None if scoring.sinks is None else scoring.sinks.detach()
-    return torch.ops.kvoffload.attend(
-        layer.handle, *states, mask, sinks, scoring.scale, scoring.softcap, append
-    )
+    return torch.ops.kvoffload.attend(layer.handle, *states, mask, sinks, scoring.scale, scoring.softcap, append)
 
 
 @torch.library.impl(_LIBRARY, "length", "CompositeExplicitAutograd")

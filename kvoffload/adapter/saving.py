@@ -49,9 +49,7 @@ def save(cache: "BlockCache", path: Path) -> None:
         if isinstance(layer, LinearAttentionLayer):
             for kind, states in (("conv", layer.conv_states), ("recurrent", layer.recurrent_states)):
                 present = {number: state for number, state in states.items() if state is not None}
-                entries |= {
-                    f"layers.{index}.{kind}.{number}": Entry.of(state) for number, state in present.items()
-                }
+                entries |= {f"layers.{index}.{kind}.{number}": Entry.of(state) for number, state in present.items()}
     metadata = {
         "format": FORMAT,
         "version": str(VERSION),
@@ -61,9 +59,7 @@ def save(cache: "BlockCache", path: Path) -> None:
         "layers": json.dumps(layouts),
     }
     if (transcript := cache._transcript) is not None:
-        entries |= {
-            name: Entry.of(marks) for name, marks in zip(_MARKS, transcript.marks.unbind(2), strict=True)
-        }
+        entries |= {name: Entry.of(marks) for name, marks in zip(_MARKS, transcript.marks.unbind(2), strict=True)}
         metadata["context"] = transcript.context
     tensor_file.write(path, entries, metadata)
 
@@ -99,9 +95,7 @@ def _check_layers(cache: "BlockCache") -> None:
 def _check_file(cache: "BlockCache", file: TensorFile, path: Path) -> None:
     metadata = file.metadata
     if metadata.get("format") != FORMAT:
-        raise KVOffloadError(
-            f"{path} is not a saved cache, or is damaged: its header does not name the format."
-        )
+        raise KVOffloadError(f"{path} is not a saved cache, or is damaged: its header does not name the format.")
     if metadata.get("version") != str(VERSION):
         raise KVOffloadError(
             f"{path} has format version {metadata.get('version')}, and this release reads up to {VERSION}. "
@@ -143,9 +137,7 @@ def _fill(cache: "BlockCache", file: TensorFile) -> None:
     for index, layer in enumerate(cache.layers):
         if isinstance(layer, LinearAttentionLayer):
             _fill_recurrent(layer, file, index, tokens, cache._tiers.ledger.resolver.best_guess(index))
-    cache._tiers.ledger.expected_length = tokens + min(
-        tokens // 8, 1024
-    )  # Room for a question and its answer.
+    cache._tiers.ledger.expected_length = tokens + min(tokens // 8, 1024)  # Room for a question and its answer.
     for store, length in _placed_stores(cache, file):
         names = [name for kind in _RECORDS if (name := f"layers.{store.index}.{kind}") in file]
         store.first = store.length = position = length - sum(file.describe(name).shape[0] for name in names)

@@ -19,9 +19,7 @@ class Seq2SeqCache(EncoderDecoderCache):
 
     def __init__(self, cache: BlockCache) -> None:
         traits, count = replace(cache._traits, max_length=None, lead=None), len(cache.layers)
-        cache._cross_layers += [
-            BlockLayer(Store(count + i, cache._tiers), traits, None) for i in range(count)
-        ]
+        cache._cross_layers += [BlockLayer(Store(count + i, cache._tiers), traits, None) for i in range(count)]
         self._steps = cache._steps
         super().__init__(cache, Cache(layers=cache._cross_layers))
 

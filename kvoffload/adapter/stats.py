@@ -27,6 +27,4 @@ class Stats:
             "uploaded": self.uploaded_bytes,
             "downloaded": self.downloaded_bytes,
         }
-        return ", ".join(
-            [f"{self.tokens:,} tokens", *(f"{name} {format_size(size)}" for name, size in sizes.items())]
-        )
+        return ", ".join([f"{self.tokens:,} tokens", *(f"{name} {format_size(size)}" for name, size in sizes.items())])

@@ -10,9 +10,7 @@ from device_maps.errors import KVOffloadError
 from kvoffload.adapter.layer import BlockLayer, Traits
 from kvoffload.store.tiers import Tiers
 
-INTERRUPTED = (
-    "An earlier step on this cache was interrupted and cannot be undone. Call reset() before using it again."
-)
+INTERRUPTED = "An earlier step on this cache was interrupted and cannot be undone. Call reset() before using it again."
 
 
 class Steps:
@@ -31,9 +29,7 @@ class Steps:
         if self._traits.refusal:
             raise KVOffloadError(self._traits.refusal)
         if id(model) not in self._traits.module_ids:
-            raise KVOffloadError(
-                "This cache was made for another model. Make one for the model that is called."
-            )
+            raise KVOffloadError("This cache was made for another model. Make one for the model that is called.")
         if not self._lock.acquire(blocking=False):
             raise KVOffloadError(
                 "This cache is in use by another thread. Give each thread its own cache or a fork(). If that "

@@ -52,9 +52,7 @@ def append_and_attend(
     if append:
         records.index_copy_(0, counter.clamp_max(capacity).long(), pack(keys, values))
         counter.add_(1)
-    return _attend(
-        records[:capacity], counter.clamp_max(capacity), query, Layout.of(keys, values), padding, scale
-    )
+    return _attend(records[:capacity], counter.clamp_max(capacity), query, Layout.of(keys, values), padding, scale)
 
 
 def _attend(

@@ -47,11 +47,7 @@ class Queries:
             yield from self.attend(piece.between(piece.start, self._position))
             piece = piece.between(self._position, piece.end)
         window = self._scoring.window
-        if (
-            self._length > 1
-            and window is not None
-            and piece.start <= self._position + self._length - 1 - window
-        ):
+        if self._length > 1 and window is not None and piece.start <= self._position + self._length - 1 - window:
             yield self._through_window(piece, window)
         elif self._length > 1 and piece.start == self._position:
             yield self._attend(self._query, piece, self._bias_of(piece), causal=True)
@@ -78,9 +74,7 @@ class Queries:
             first, count = self._position + offset, query.shape[3]
             seen = piece.between(first - window + 1, first + count)
             if seen.start >= seen.end:
-                lse = query.new_full(
-                    query.shape[:4], MASKED, dtype=torch.promote_types(query.dtype, torch.float32)
-                )
+                lse = query.new_full(query.shape[:4], MASKED, dtype=torch.promote_types(query.dtype, torch.float32))
                 tiles.append(Partial(query.new_zeros((*query.shape[:4], self._layout.value_width)), lse))
                 continue
             diagonal = first - seen.start
@@ -112,9 +106,7 @@ class Queries:
         if bias is None:
             # Batch rows that share a stored row form one larger group, so that its KV is read once.
             shared = run(query.unflatten(0, (-1, repeats)).transpose(1, 2).flatten(2, 3), None)
-            return Partial(
-                *(part.unflatten(2, (repeats, -1)).transpose(1, 2).flatten(0, 1) for part in shared)
-            )
+            return Partial(*(part.unflatten(2, (repeats, -1)).transpose(1, 2).flatten(0, 1) for part in shared))
         bias = bias.expand(query.shape[0], -1, -1)
         each = [run(query[turn::repeats], bias[turn::repeats]) for turn in range(repeats)]
         return Partial(*(torch.stack(parts, dim=1).flatten(0, 1) for parts in zip(*each, strict=True)))

@@ -41,16 +41,12 @@ def attend(
             flat, keys, values, 0.0, causal, attn_mask=bias, scale=scale
         )
     elif bias is None and has_flash(query, values.shape[-1]):
-        output, lse = aten._scaled_dot_product_flash_attention(flat, keys, values, 0.0, causal, scale=scale)[
-            :2
-        ]
+        output, lse = aten._scaled_dot_product_flash_attention(flat, keys, values, 0.0, causal, scale=scale)[:2]
     elif folds:
         output, lse = _efficient(flat, keys, values, scale, bias, causal)
     else:
         # This kernel wants equal head counts: KV heads join the batch, and repeat by a stride of 0.
-        keys, values = (
-            states.flatten(0, 1).unsqueeze(1).expand(-1, group, -1, -1) for states in (keys, values)
-        )
+        keys, values = (states.flatten(0, 1).unsqueeze(1).expand(-1, group, -1, -1) for states in (keys, values))
         if bias is not None and bias.shape[0] > 1:
             bias = bias.repeat_interleave(heads, dim=0)
         output, lse = _efficient(query.flatten(0, 1), keys, values, scale, bias, causal)
@@ -122,9 +118,7 @@ def _plain(
         scores = (tile.flatten(2, 3) @ keys[..., :tokens]).unflatten(2, (group, -1))
         scores = scores.mul_(scale) if softcap is None else scores.mul_(scale / softcap).tanh_().mul_(softcap)
         if bias is not None:
-            scores += (bias if bias.shape[1] == 1 else bias[:, start : start + step])[
-                :, None, None, :, :tokens
-            ]
+            scores += (bias if bias.shape[1] == 1 else bias[:, start : start + step])[:, None, None, :, :tokens]
         if causal:
             future = scores.new_ones((tile.shape[3], tokens), dtype=torch.bool).triu_(start + 1)
             scores.masked_fill_(future, MASKED)

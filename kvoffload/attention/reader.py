@@ -52,12 +52,7 @@ class Reader:
         if scoring.padding is not None and length > 1:
             # A padding token sees no key. SDPA gives it zeros, whatever the chunking.
             output = output.masked_fill(lse.unsqueeze(-1) < masked_score(store.layout.dtype) / 2, 0)
-        return (
-            output.permute(0, 3, 1, 2, 4)
-            .to(dtype, memory_format=torch.contiguous_format)
-            .flatten(2, 3)
-            .contiguous()
-        )
+        return output.permute(0, 3, 1, 2, 4).to(dtype, memory_format=torch.contiguous_format).flatten(2, 3).contiguous()
 
     def read_whole(self, store: Store, pieces: list[Piece]) -> tuple[Tensor, Tensor]:
         """Fresh keys and values on the layer's device, exactly as a stock layer would return them."""
@@ -67,16 +62,12 @@ class Reader:
         keys = torch.empty((*shape, layout.key_width), dtype=layout.key_dtype, device=store.device)
         values = torch.empty((*shape, layout.value_width), dtype=layout.value_dtype, device=store.device)
         routes = self._route(store, pieces, 0)
-        for piece in chain(
-            routes.resident, store.tiers.on_device(store, routes.streamed, self._upcoming(store, 0))
-        ):
+        for piece in chain(routes.resident, store.tiers.on_device(store, routes.streamed, self._upcoming(store, 0))):
             for whole, part in zip((keys, values), layout.split(gather_rows(piece)), strict=True):
                 whole[:, :, piece.start - first : piece.end - first].copy_(part)
         return keys, values
 
-    def _on_device(
-        self, store: Store, pieces: list[Piece], query: Tensor, position: int, scoring: Scoring
-    ) -> Partial:
+    def _on_device(self, store: Store, pieces: list[Piece], query: Tensor, position: int, scoring: Scoring) -> Partial:
         length, tiers = query.shape[2], store.tiers
         routes = self._route(store, pieces, length)
         split = self._split_to_sample(store, routes, length)
@@ -109,9 +100,7 @@ class Reader:
             split.add(Sample(*rates, 2 * (fetched - start)), _bytes(routes.streamed + routes.hosted))
         return merger.result()
 
-    def _on_cpu(
-        self, store: Store, pieces: list[Piece], query: Tensor, position: int, scoring: Scoring
-    ) -> Partial:
+    def _on_cpu(self, store: Store, pieces: list[Piece], query: Tensor, position: int, scoring: Scoring) -> Partial:
         on_disk = [piece for piece in pieces if piece.tier is Tier.DISK]
         in_memory = [piece for piece in pieces if piece.tier is not Tier.DISK]
         read = store.tiers.on_host(store, on_disk, self._upcoming(store, query.shape[2], hosted=True))
@@ -120,9 +109,7 @@ class Reader:
                 wait_until_written(piece)
         merger = Merger(eager=False)
         for group in chain([in_memory] if in_memory else [], ([run] for run in read)):
-            merger.add(
-                Partial.from_host(*_host_kernel(store, group, query, position, scoring), store.layout.heads)
-            )
+            merger.add(Partial.from_host(*_host_kernel(store, group, query, position, scoring), store.layout.heads))
         return merger.result()
 
     def _route(self, store: Store, pieces: list[Piece], num_queries: int) -> _Routes:
@@ -160,9 +147,7 @@ class Reader:
         if any(piece.tier is Tier.DISK for piece in routes.hosted):
             return None
         split = self._splits[store.device]
-        return (
-            split if split.wants_sample(_bytes(routes.streamed + routes.hosted)) and routes.hosted else None
-        )
+        return split if split.wants_sample(_bytes(routes.streamed + routes.hosted)) and routes.hosted else None
 
     @staticmethod
     def _time_when_idle(store: Store) -> float:

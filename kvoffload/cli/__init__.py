@@ -24,9 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A model's name on the Hugging Face Hub, or its folder.")
-]
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model's name on the Hugging Face Hub, or its folder.")]
 Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], typer.Option(help="Of the weights.")]
 _SIZES = "One size like 2GiB for each compute device, or sizes by device like 0=2GiB,cpu=32GiB."
 
@@ -42,14 +40,10 @@ def converse(
     budget: Annotated[str, typer.Option(help=f"The most that the cache may hold. {_SIZES}")] = "auto",
     cache_file: Annotated[Path | None, typer.Option(help="Keeps the document's KV for later runs.")] = None,
     offload_folder: Annotated[Path | None, typer.Option(help="For KV that host memory cannot hold.")] = None,
-    decode: Annotated[
-        Literal["auto", "prefetch", "host"], typer.Option(help="Who attends to host-held KV.")
-    ] = "auto",
+    decode: Annotated[Literal["auto", "prefetch", "host"], typer.Option(help="Who attends to host-held KV.")] = "auto",
     kv_dtype: Annotated[Literal["int8"] | None, typer.Option(help="Lossy 8-bit KV.")] = None,
     dtype: Dtype = "auto",
-    device_map: Annotated[
-        str, typer.Option(help="plan, or as in from_pretrained: auto, cpu, cuda:1.")
-    ] = "plan",
+    device_map: Annotated[str, typer.Option(help="plan, or as in from_pretrained: auto, cpu, cuda:1.")] = "plan",
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
 ) -> None:
@@ -70,21 +64,13 @@ def converse(
 
     config = AutoConfig.from_pretrained(model)
     if config.is_encoder_decoder:
-        raise ValueError(
-            f"{model} is an encoder-decoder model. The command takes decoder-only ones; use the library."
-        )
-    conversation = Conversation(
-        AutoTokenizer.from_pretrained(model), document, raw, max_new_tokens, temperature
-    )
+        raise ValueError(f"{model} is an encoder-decoder model. The command takes decoder-only ones; use the library.")
+    conversation = Conversation(AutoTokenizer.from_pretrained(model), document, raw, max_new_tokens, temperature)
     tokens = len(conversation.prompt_for(prompt or "")) + max_new_tokens
     loading.check_length(config, tokens)
     has_disk = offload_folder is not None
-    loaded = loading.load_model(
-        model, config, tokens=tokens, dtype=dtype, device_map=device_map, has_disk=has_disk
-    )
-    with OffloadedCache(
-        loaded, budget=sizes, decode=decode, offload_folder=offload_folder, kv_dtype=kv_dtype
-    ) as cache:
+    loaded = loading.load_model(model, config, tokens=tokens, dtype=dtype, device_map=device_map, has_disk=has_disk)
+    with OffloadedCache(loaded, budget=sizes, decode=decode, offload_folder=offload_folder, kv_dtype=kv_dtype) as cache:
         if cache_file is not None:
             conversation.read_document(loaded, cache, cache_file, prompt or "")
         for question in _questions(prompt) if is_chat else [prompt or ""]:
@@ -126,9 +112,7 @@ def main() -> None:
 
 def _by_device(sizes: str) -> dict[DeviceKey, Size]:
     pairs = [item.partition("=") for item in sizes.split(",")]
-    by_device: dict[DeviceKey, Size] = {
-        device.strip(): size for device, separator, size in pairs if separator
-    }
+    by_device: dict[DeviceKey, Size] = {device.strip(): size for device, separator, size in pairs if separator}
     if len(by_device) < len(pairs):
         raise ValueError(f"{sizes!r} must give each device once, like 0=8GiB,cpu=32GiB.")
     return by_device

@@ -52,9 +52,7 @@ class Conversation:
 
     def answer(self, model: Any, cache: Any, question: str, *, is_speaker: bool) -> None:
         ids = self.prompt_for(question)
-        sampling = (
-            {"do_sample": True, "temperature": self.temperature} if self.temperature else {"do_sample": False}
-        )
+        sampling = {"do_sample": True, "temperature": self.temperature} if self.temperature else {"do_sample": False}
         printer = _Printer(self.tokenizer, is_speaker)
         output = kvoffload.generate(
             model,
@@ -99,16 +97,12 @@ class _Printer(TextStreamer):
 
 
 def _inputs(model: Any, ids: list[int]) -> dict[str, torch.Tensor]:
-    input_ids = torch.tensor(
-        [ids], dtype=torch.long, device="cpu" if model.device.type == "meta" else model.device
-    )
+    input_ids = torch.tensor([ids], dtype=torch.long, device="cpu" if model.device.type == "meta" else model.device)
     return {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
 
 
 def _peak_memory() -> str:
-    peaks = {
-        f"cuda:{index}": torch.cuda.max_memory_allocated(index) for index in range(torch.cuda.device_count())
-    }
+    peaks = {f"cuda:{index}": torch.cuda.max_memory_allocated(index) for index in range(torch.cuda.device_count())}
     if os.name == "nt":
         peaks["process"] = psutil.Process().memory_info().peak_wset  # type: ignore[attr-defined]
     else:

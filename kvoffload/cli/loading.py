@@ -20,9 +20,7 @@ def rank() -> int:
     return int(os.environ.get("RANK", "0"))
 
 
-def load_model(
-    name: str, config: PreTrainedConfig, *, tokens: int, dtype: str, device_map: str, has_disk: bool
-) -> Any:
+def load_model(name: str, config: PreTrainedConfig, *, tokens: int, dtype: str, device_map: str, has_disk: bool) -> Any:
     placement: dict[str, Any] = {"device_map": device_map}
     if world_size() > 1:
         placement = {"distributed_config": DistributedConfig(pp_size=world_size())}
@@ -49,9 +47,7 @@ def check_length(config: PreTrainedConfig, tokens: int) -> None:
         getattr(config, "rope_parameters", None) or {},
     )
     if limit is not None and rope.get("rope_type") in ("dynamic", "linear", "yarn"):
-        limit = max(
-            limit, int(rope.get("original_max_position_embeddings", limit) * (rope.get("factor") or 1))
-        )
+        limit = max(limit, int(rope.get("original_max_position_embeddings", limit) * (rope.get("factor") or 1)))
     if limit is not None and tokens > limit:
         raise ValueError(
             f"The prompt and the answer take up to {tokens:,} tokens, but this model reads at most {limit:,}. "

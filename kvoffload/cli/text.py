@@ -27,9 +27,7 @@ def read_document(path: Path) -> str:
         data = sys.stdin.buffer.read() if is_stdin else path.read_bytes()
         text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
-        raise ValueError(
-            f"{name} is not UTF-8 ({error.reason} at byte {error.start}). Save it as UTF-8."
-        ) from error
+        raise ValueError(f"{name} is not UTF-8 ({error.reason} at byte {error.start}). Save it as UTF-8.") from error
     if "\0" in text:
         raise ValueError(f"{name} is not UTF-8 text: it has NUL bytes, as UTF-16 does. Save it as UTF-8.")
     if not text.strip():
@@ -50,8 +48,7 @@ def encode(tokenizer: Any, messages: list[Message], *, raw: bool) -> list[int]:
     controls = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
     suspect = [any(control in text for control in controls) for text in texts]
     marked = [
-        message | {"content": "\0"} if is_cut else message
-        for message, is_cut in zip(messages, suspect, strict=True)
+        message | {"content": "\0"} if is_cut else message for message, is_cut in zip(messages, suspect, strict=True)
     ]
     first, *templates = render(marked).split("\0")
     parts = [(first, False)]
@@ -59,7 +56,5 @@ def encode(tokenizer: Any, messages: list[Message], *, raw: bool) -> list[int]:
         parts += [(text, True), (template, False)]
     options = {"add_special_tokens": False, "verbose": False}
     return [
-        id_
-        for text, is_text in parts
-        for id_ in tokenizer(text, split_special_tokens=is_text, **options)["input_ids"]
+        id_ for text, is_text in parts for id_ in tokenizer(text, split_special_tokens=is_text, **options)["input_ids"]
     ]

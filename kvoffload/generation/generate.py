@@ -44,9 +44,7 @@ def generate(
     settings = _Settings(pretrained, generate_kwargs)
     prompt = _check_prompt(pretrained, inputs, generate_kwargs)
     if settings["use_cache"] is False or generate_kwargs.get("cache_implementation") is not None:
-        raise ValueError(
-            "kvoffload.generate uses its own cache: leave out use_cache=False and cache_implementation."
-        )
+        raise ValueError("kvoffload.generate uses its own cache: leave out use_cache=False and cache_implementation.")
     # These two may also come from the checkpoint's generation config.
     generate_kwargs |= {"cache_implementation": None, "prefill_chunk_size": None}
     if inputs is not None:
@@ -63,9 +61,7 @@ def generate(
                 size = chunks.chunk_size(pretrained, cache, *prompt.shape)
                 generate_kwargs["prefill_chunk_size"] = settings["prefill_chunk_size"] or size
         else:
-            drafts = (
-                generate_kwargs.get("assistant_model") is not None or settings["prompt_lookup_num_tokens"]
-            )
+            drafts = generate_kwargs.get("assistant_model") is not None or settings["prompt_lookup_num_tokens"]
             prefill = Prefill(
                 pretrained,
                 cache,
@@ -98,17 +94,13 @@ def _given_cache(cache: Any, past_key_values: Any, budget: Budget) -> Any:
         raise ValueError("Pass the cache once, as `cache`.")
     cache = past_key_values if cache is None else cache
     if cache is not None and not isinstance(cache, BlockCache | Seq2SeqCache):
-        raise ValueError(
-            f"`cache` must be a ResidentCache or an OffloadedCache, not a {type(cache).__name__}."
-        )
+        raise ValueError(f"`cache` must be a ResidentCache or an OffloadedCache, not a {type(cache).__name__}.")
     if cache is not None and budget != "auto":
         raise ValueError("Pass `cache` or `budget`, not both: a cache has the budget that it was made with.")
     return cache
 
 
-def _check_prompt(
-    model: PreTrainedModel, inputs: Tensor | None, generate_kwargs: dict[str, Any]
-) -> Tensor | None:
+def _check_prompt(model: PreTrainedModel, inputs: Tensor | None, generate_kwargs: dict[str, Any]) -> Tensor | None:
     candidates = generate_kwargs.get("inputs_embeds"), inputs, generate_kwargs.get("input_ids")
     prompt = next((candidate for candidate in candidates if candidate is not None), None)
     if prompt is None or model.config.is_encoder_decoder:
@@ -125,6 +117,4 @@ def _check_prompt(
 def _is_compiled(model: PreTrainedModel) -> bool:
     """Whether the user has compiled the whole forward pass, inside which our hooks do not run."""
     modules = (model, model.base_model, model.get_decoder())
-    return any(
-        m._compiled_call_impl is not None or hasattr(m.forward, "_torchdynamo_orig_callable") for m in modules
-    )
+    return any(m._compiled_call_impl is not None or hasattr(m.forward, "_torchdynamo_orig_callable") for m in modules)

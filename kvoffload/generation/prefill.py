@@ -107,9 +107,7 @@ class Prefill:
         if self._reuse is not None and marks is not None:
             start, sources = self._reuse.match(marks, last_start, uncuttable)
         self._cache._rewind(start)
-        num_rows = (
-            len(phases[-2].rows) if len(phases) > 1 and phases[-2].end == last_start else prompt.batch_size
-        )
+        num_rows = len(phases[-2].rows) if len(phases) > 1 and phases[-2].end == last_start else prompt.batch_size
         size = self._chunk_size or chunks.chunk_size(self._model, self._cache, num_rows, prompt.length)
         *early, last = schedule(phases, start, last_start, size, uncuttable)
 

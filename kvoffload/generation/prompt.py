@@ -52,9 +52,7 @@ class Prompt:
 
     def uncuttable(self) -> set[int]:
         """The positions at which no chunk may begin, because the token before attends to them."""
-        return (
-            set((self._sees_next().any(dim=0).nonzero().view(-1) + 1).tolist()) if self.has_overlay else set()
-        )
+        return set((self._sees_next().any(dim=0).nonzero().view(-1) + 1).tolist()) if self.has_overlay else set()
 
     def last_position(self) -> Tensor:
         positions = self.arguments.get("position_ids")
@@ -116,21 +114,13 @@ class Prompt:
 
 
 def _is_setting(argument: Any) -> bool:
-    return isinstance(argument, Cache | int | float | str | None) or (
-        isinstance(argument, dict) and not argument
-    )
+    return isinstance(argument, Cache | int | float | str | None) or (isinstance(argument, dict) and not argument)
 
 
 def _hashes(vectors: Tensor) -> Tensor:
     """A 64-bit hash of each vector in `[batch, tokens, width]`, on the CPU."""
     bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[vectors.itemsize]
-    odd = (
-        2
-        * torch.randint(1 << 62, vectors.shape[2:], generator=torch.Generator().manual_seed(0), device="cpu")
-        + 1
-    )
+    odd = 2 * torch.randint(1 << 62, vectors.shape[2:], generator=torch.Generator().manual_seed(0), device="cpu") + 1
     weights = send(odd, vectors.device)
     step = max(1, _HASHED_AT_ONCE // vectors[:, 0].numel())
-    return torch.cat(
-        [(part.view(bits) * weights).sum(dim=2) for part in vectors.split(step, dim=1)], dim=1
-    ).cpu()
+    return torch.cat([(part.view(bits) * weights).sum(dim=2) for part in vectors.split(step, dim=1)], dim=1).cpu()

@@ -36,9 +36,7 @@ class VaryingRope:
             return not torch.compiler.is_compiling() and threading.get_ident() == thread
 
         def extended(positions: Tensor) -> Tensor:
-            return torch.cat(
-                (positions, last_position.to(positions).expand(*positions.shape[:-1], 1)), dim=-1
-            )
+            return torch.cat((positions, last_position.to(positions).expand(*positions.shape[:-1], 1)), dim=-1)
 
         def add(module: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> Any:
             if not is_ours():

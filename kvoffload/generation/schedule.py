@@ -28,9 +28,7 @@ def cut_before(position: int, uncuttable: Container[int]) -> int:
     return max(position, 0)
 
 
-def schedule(
-    phases: list[Phase], start: int, last_start: int, size: int, uncuttable: Container[int]
-) -> list[Chunk]:
+def schedule(phases: list[Phase], start: int, last_start: int, size: int, uncuttable: Container[int]) -> list[Chunk]:
     """Chunks of about `size` from `start` on. The last is of the last phase, and begins by `last_start`."""
     chunks = []
     for phase in phases:

@@ -40,9 +40,7 @@ class _Relay:
         self._devices = devices
         self._thread = threading.get_ident()
         self._device = None
-        self._latest: dict[
-            int, tuple[Any, Any]
-        ] = {}  # By id: the original, and its copy on the current stage.
+        self._latest: dict[int, tuple[Any, Any]] = {}  # By id: the original, and its copy on the current stage.
 
     def begin(self, decoder: nn.Module, args: Any) -> None:
         if self._is_ours():

@@ -71,9 +71,7 @@ def attend(
     end = position + num_queries
     window = end if window is None else min(window, end)
     sizes = batch, query_heads, kv_heads, num_queries, key_width, value_width
-    job = Job(
-        *sizes, position, window, scale, softcap or 0.0, query.data_ptr(), output.data_ptr(), lse.data_ptr()
-    )
+    job = Job(*sizes, position, window, scale, softcap or 0.0, query.data_ptr(), output.data_ptr(), lse.data_ptr())
 
     # The job holds addresses only, so what they point to must stay referenced until it has run.
     spans, row_tables, num_distinct = [], [], batch

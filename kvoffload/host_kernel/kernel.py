@@ -53,9 +53,7 @@ def _visible_turn(job: Any, span: Any, task: Task, memory: int, number: int) -> 
 
 
 @inlined
-def _take_turn(
-    element: int, job: Any, span: Any, task: Task, state: State, turn: _Turn, following: int
-) -> None:
+def _take_turn(element: int, job: Any, span: Any, task: Task, state: State, turn: _Turn, following: int) -> None:
     """Fold a tile into each head's state, while prefetching the tile at address `following`."""
     find_visible(job, state, turn.start, turn.num_tokens)
     stride, run_bytes = span.token_stride, task.num_heads * span.head_stride

@@ -91,9 +91,7 @@ def block_at(state: State, head: int, index: int) -> Block:
     queries = _address(state.vectors[head, slot])
     peak = _address(state.softmax[head, index])
     visible = _address(state.visible) + 8 * slot
-    return Block(
-        queries, queries + 4 * state.sums_column, state.vectors.strides[1], peak, peak + 4 * LANES, visible
-    )
+    return Block(queries, queries + 4 * state.sums_column, state.vectors.strides[1], peak, peak + 4 * LANES, visible)
 
 
 @inlined

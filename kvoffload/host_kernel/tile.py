@@ -197,9 +197,7 @@ def _add_columns(
 
 
 @inlined
-def _add_values(
-    element: int, tile: Tile, tokens: int, weights: Any, sums: Any, ahead: Lookahead
-) -> Lookahead:
+def _add_values(element: int, tile: Tile, tokens: int, weights: Any, sums: Any, ahead: Lookahead) -> Lookahead:
     """Cover the value's width with full register blocks, then whole vectors, then a part of one."""
     column, width = 0, tile.value_width
     while column + STEP * LANES <= width:
@@ -214,9 +212,7 @@ def _add_values(
 
 
 @inlined
-def attend_tile(
-    element: int, tile: Tile, block: Block, softcap: float, scores: int, ahead: Lookahead
-) -> Lookahead:
+def attend_tile(element: int, tile: Tile, block: Block, softcap: float, scores: int, ahead: Lookahead) -> Lookahead:
     """Fold a tile into a block's state. `scores` is the address of `SCORES_BYTES` of scratch."""
     ahead = _score(element, tile, block, scores, ahead)
     decays = scores + TILE_TOKENS * TOKEN_SCORE_BYTES

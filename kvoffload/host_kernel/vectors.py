@@ -72,9 +72,7 @@ def grid(rows: Any, offset: Any, stride: Any, count: Any) -> Typed:
     """For each address in `rows`, `count` addresses that start `offset` past it and lie `stride` apart."""
     steps = range(count.literal_value)
     return types.UniTuple(types.int64, rows.count * len(steps)), lambda builder, rows, offset, stride, _: [
-        builder.add(builder.add(row, offset), builder.mul(stride, I64(step)))
-        for row in rows
-        for step in steps
+        builder.add(builder.add(row, offset), builder.mul(stride, I64(step))) for row in rows for step in steps
     ]
 
 
@@ -145,9 +143,7 @@ def fill(value: Any, count: Any) -> Typed:
     """`count` vectors with a float64 `value`, rounded, in every lane."""
     return (
         Vectors(count.literal_value),
-        lambda builder, value, _: (
-            [splat(builder, builder.fptrunc(value, ir.FloatType()))] * count.literal_value
-        ),
+        lambda builder, value, _: [splat(builder, builder.fptrunc(value, ir.FloatType()))] * count.literal_value,
     )
 
 
@@ -160,9 +156,7 @@ def zeros_like(addresses: Any) -> Typed:
 @operation
 def multiply_add(left: Any, right: Any, addend: Any) -> Typed:
     """`left * right + addend`, vector by vector."""
-    return addend, lambda builder, *operands: [
-        fused(builder, *vectors) for vectors in zip(*operands, strict=True)
-    ]
+    return addend, lambda builder, *operands: [fused(builder, *vectors) for vectors in zip(*operands, strict=True)]
 
 
 @operation

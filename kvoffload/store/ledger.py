@@ -93,9 +93,7 @@ class Ledger:
         size = placement.slot_bytes(self.limit(device, holder), token_bytes)
         pinned = device == CPU != holder.device
         return (
-            max(placement.power_of_two_above(size) // 2, placement.power_of_two_above(token_bytes))
-            if pinned
-            else size
+            max(placement.power_of_two_above(size) // 2, placement.power_of_two_above(token_bytes)) if pinned else size
         )
 
     def limit(self, device: torch.device, holder: Holder) -> int:
@@ -155,9 +153,7 @@ class Ledger:
             )
 
     def _segments(self, tier: Tier) -> Iterator[Segment]:
-        return (
-            segment for holder in self.holders.values() for segment in holder.segments if segment.tier is tier
-        )
+        return (segment for holder in self.holders.values() for segment in holder.segments if segment.tier is tier)
 
     def _other_bytes(self, device: torch.device) -> int:
         return sum(state.get(device, 0) for state in self._other_state().values())

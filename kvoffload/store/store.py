@@ -100,17 +100,13 @@ class Store:
     def extend(self, piece: Piece) -> None:
         """Stores records that are on the layer's device, wherever there is room."""
         position, end = piece.start, piece.end
-        self._tail_with_room(
-            position, end - position, in_place=False
-        )  # This step may still read the old slots.
+        self._tail_with_room(position, end - position, in_place=False)  # This step may still read the old slots.
         while position < end:
             tail = self._tail()
             if tail is None or not tail.spare:
                 room = self.fit_share()
                 # A full tail could not be copied to a larger one, so the next one takes all that is left.
-                wanted = self._wanted(
-                    position, end - position, unknown=UNLIMITED if tail and room.block else 0
-                )
+                wanted = self._wanted(position, end - position, unknown=UNLIMITED if tail and room.block else 0)
                 capacity = room.next_tail(wanted)
                 if capacity is None and not room.block:
                     raise self.tiers.ledger.full(self)

@@ -38,9 +38,7 @@ class Tiers:
             and previous.buffer.shape[1:] == piece.records.shape[1:]
         )
         last = previous if continues else None
-        slab = (
-            last if last and last.spare else self._new_slab(holder, piece, last.buffer.nbytes if last else 0)
-        )
+        slab = last if last and last.spare else self._new_slab(holder, piece, last.buffer.nbytes if last else 0)
         source = piece.records[: slab.spare]
         target = slab.next_slots(source.shape[0])
         if holder.device != CPU:
@@ -70,9 +68,7 @@ class Tiers:
         """Starts reading `pieces` from disk, and returns them in host memory, run by run."""
         if not pieces:
             return iter(())
-        return self._ring(CPU, holder).stream(
-            pieces, (piece for piece in upcoming if piece.tier is Tier.DISK)
-        )
+        return self._ring(CPU, holder).stream(pieces, (piece for piece in upcoming if piece.tier is Tier.DISK))
 
     def settle(self) -> None:
         """Waits out the reads that an interrupted step left running, before their sources can change."""
@@ -93,9 +89,7 @@ class Tiers:
         if self.ledger.limits is not None:
             self.ledger.limits.forget()
 
-    def _through_host(
-        self, holder: Holder, uploading: Iterator[Piece], read: Iterator[Piece]
-    ) -> Iterator[Piece]:
+    def _through_host(self, holder: Holder, uploading: Iterator[Piece], read: Iterator[Piece]) -> Iterator[Piece]:
         yield from uploading
         for run in read:
             yield from self._ring(holder.device, holder).stream([run], ())
@@ -123,6 +117,4 @@ class Tiers:
         self._file = self._file or SpillFile(self._folder)
         size = placement.slab_bytes(records.nbytes, token_bytes, previous_bytes, placement.UNLIMITED)
         buffer = records.new_empty((size // token_bytes, *records.shape[1:]), device="meta")
-        return Segment(
-            buffer, piece.start, piece.start, Tier.DISK, piece.rows, Written(self._file.reserve(size))
-        )
+        return Segment(buffer, piece.start, piece.start, Tier.DISK, piece.rows, Written(self._file.reserve(size)))

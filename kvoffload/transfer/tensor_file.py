@@ -76,9 +76,7 @@ def write(path: Path, entries: dict[str, Entry], metadata: dict[str, str]) -> No
         finally:
             Path(temporary).unlink(missing_ok=True)
     except OSError as error:
-        raise KVOffloadError(
-            f"Cannot save to {path}: {error.strerror}. Any earlier file there is intact."
-        ) from error
+        raise KVOffloadError(f"Cannot save to {path}: {error.strerror}. Any earlier file there is intact.") from error
 
 
 class TensorFile:
@@ -107,9 +105,7 @@ class TensorFile:
             self._read_into(part)
             checksum = zlib.crc32(part, checksum)
         if self._file.read() != checksum.to_bytes(_CHECKSUM_BYTES, "little"):
-            raise KVOffloadError(
-                f"{self._file.name} is truncated or damaged: its checksum is wrong. Save it again."
-            )
+            raise KVOffloadError(f"{self._file.name} is truncated or damaged: its checksum is wrong. Save it again.")
 
     def describe(self, name: str) -> Tensor:
         """A meta tensor of the entry's shape and dtype."""

@@ -65,9 +65,7 @@ def _device_functions(machine):
     def properties(device=None):
         major, minor = machine.capability
         total = machine.memory[machine.index_of(device)].total
-        return SimpleNamespace(
-            name="Simulated GPU", major=major, minor=minor, total_memory=total, **A100_PROPERTIES
-        )
+        return SimpleNamespace(name="Simulated GPU", major=major, minor=minor, total_memory=total, **A100_PROPERTIES)
 
     return {
         "_lazy_init": do_nothing,
@@ -84,9 +82,7 @@ def _device_functions(machine):
         "get_device_properties": properties,
         "get_device_name": lambda device=None: properties(device).name,
         "get_device_capability": lambda device=None: (properties(device).major, properties(device).minor),
-        "is_bf16_supported": lambda including_emulation=True: (
-            including_emulation or machine.capability >= (8,)
-        ),
+        "is_bf16_supported": lambda including_emulation=True: including_emulation or machine.capability >= (8,),
         "current_stream": machine.current_stream,
         "default_stream": lambda device=None: machine.default_streams[machine.index_of(device)],
         "set_stream": set_stream,

@@ -49,9 +49,7 @@ class OpFacts:
         )
         self.is_view = op.is_view or self.packet in (aten._unsafe_view, aten.unsafe_split)
         self.changes_only_layout = torch.Tag.inplace_view in op.tags
-        self.needs_values = bool(
-            {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags}
-        )
+        self.needs_values = bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags})
         self._written = [
             (position, argument.name)
             for position, argument in enumerate(op._schema.arguments)
@@ -74,9 +72,7 @@ class DispatchMode(TorchDispatchMode):
         machine, kwargs = active.machine, kwargs or {}
         if machine is None:
             return op(*args, **kwargs)  # A thread that outlived its machine.
-        if any(
-            cls is not DeviceTensor and cls.__torch_dispatch__ is not NO_SUBCLASS_DISPATCH for cls in types
-        ):
+        if any(cls is not DeviceTensor and cls.__torch_dispatch__ is not NO_SUBCLASS_DISPATCH for cls in types):
             return NotImplemented
 
         facts = facts_of(op)
@@ -170,18 +166,14 @@ def _create(machine, op, facts, args, kwargs):
         return op(*args, **kwargs | {"device": device})
     if facts.packet not in FILLERS_LIKE:
         return allocate(machine, op(*args, **kwargs | {"device": "meta"}), machine.index_of(device))
-    return run_kernel(
-        machine, facts.name, lambda **options: op(*args, **options), (), kwargs | {"device": device}
-    )
+    return run_kernel(machine, facts.name, lambda **options: op(*args, **options), (), kwargs | {"device": device})
 
 
 def _prepare_indices(machine, args):
     """Upload any CPU indices, and tell whether a mask must be turned into positions, which takes a sync."""
     indexed, indices, *rest = args
     if not isinstance(indexed, DeviceTensor):
-        raise RuntimeError(
-            "indices should be either on cpu or on the same device as the indexed tensor (cpu)"
-        )
+        raise RuntimeError("indices should be either on cpu or on the same device as the indexed tensor (cpu)")
     given = tensors_in(indices)
     has_device_mask = any(isinstance(index, DeviceTensor) and index.dtype is torch.bool for index in given)
     is_masked_fill = len(given) == 1 and rest and not isinstance(rest[0], DeviceTensor)

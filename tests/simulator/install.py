@@ -67,9 +67,7 @@ def _torch_library(name):
 
 def _lend_device_guard(undo):
     """Indexing and `.to` open a C++ device guard. Give CUDA the meta device's, which does nothing."""
-    guards = (ctypes.c_void_p * (META + 1)).in_dll(
-        _torch_library("c10"), "_ZN3c104impl26device_guard_impl_registryE"
-    )
+    guards = (ctypes.c_void_p * (META + 1)).in_dll(_torch_library("c10"), "_ZN3c104impl26device_guard_impl_registryE")
     undo.callback(guards.__setitem__, CUDA, guards[CUDA])
     guards[CUDA] = guards[META]
 

@@ -114,9 +114,7 @@ class Machine:
 
     def sync(self, cause, stream, clock=None):
         """Block the host until `stream` reaches `clock`, or by default until it is idle."""
-        self._block_host(
-            Launch("sync", cause, stream.device_index, stream), stream.clock if clock is None else clock
-        )
+        self._block_host(Launch("sync", cause, stream.device_index, stream), stream.clock if clock is None else clock)
 
     def sync_device(self, device=None):
         index = self.index_of(device)
@@ -130,9 +128,7 @@ class Machine:
 
     def refuse_during_capture(self, cause):
         if self.capture is not None:
-            raise torch.AcceleratorError(
-                f"CUDA error: operation not permitted when stream is capturing ({cause})"
-            )
+            raise torch.AcceleratorError(f"CUDA error: operation not permitted when stream is capturing ({cause})")
 
     def _block_host(self, sync, clock):
         self.refuse_during_capture(sync.name)

@@ -83,9 +83,7 @@ class Event:
         machine = active.require()
         stream = stream or machine.current_stream()
         if self.device not in (None, stream.device):
-            raise RuntimeError(
-                f"Event device {self.device} does not match recording stream's device {stream.device}."
-            )
+            raise RuntimeError(f"Event device {self.device} does not match recording stream's device {stream.device}.")
         self.device, self._stream, self._capture = stream.device, stream, stream.capture
         self._clock, self._seconds, self._polled = stream.clock, stream.busy_seconds, False
 
@@ -98,9 +96,7 @@ class Event:
             if self._capture is not None and self._capture is machine.capture:
                 self._capture.join(stream)
             elif stream.capture is not None:
-                raise torch.AcceleratorError(
-                    "CUDA error: dependency created on uncaptured work in another stream"
-                )
+                raise torch.AcceleratorError("CUDA error: dependency created on uncaptured work in another stream")
             machine.timeline.make_wait(stream, self._clock)
 
     def synchronize(self):

@@ -13,9 +13,7 @@ MAX_GRID_SIDE = 65535
 INT32_MAX = 2**31 - 1
 
 
-def heads_first(
-    query, key, value, attn_bias, compute_log_sumexp, dropout_p=0.0, is_causal=False, *, scale=None
-):
+def heads_first(query, key, value, attn_bias, compute_log_sumexp, dropout_p=0.0, is_causal=False, *, scale=None):
     """`aten._scaled_dot_product_efficient_attention`"""
     operands = [tensor.transpose(1, 2) for tensor in (query, key, value)]
     mask_type = CAUSAL_TOP_LEFT if is_causal else NO_MASK
@@ -77,9 +75,7 @@ def tokens_first(
             require(count <= max_seqlen_q, "a sequence has more queries than max_seqlen_q")
             # Every sequence reads the bias from its corner, not from where the sequence starts.
             corner = None if bias is None else bias[:, :, :count, :length]
-            output[:, rows], lse[row, :, :count] = attend_to(
-                query[:, rows], key[:, keys], value[:, keys], corner
-            )
+            output[:, rows], lse[row, :, :count] = attend_to(query[:, rows], key[:, keys], value[:, keys], corner)
             if length == 0:
                 output[:, rows] = math.nan  # The kernels for wide heads write only inside their key loop.
     if key.shape[1] == 0:
@@ -95,9 +91,7 @@ def _check_operands(query, key, value):
     require(query.dim() == key.dim() == value.dim() == 4, "query, key and value must have 4 dimensions")
     require(len(query) == len(key) == len(value), "query, key and value must have the same batch size")
     require(key.shape[1] == value.shape[1], "key and value must have the same length")
-    require(
-        query.shape[2] == key.shape[2] == value.shape[2], "query, key and value must have equal head counts"
-    )
+    require(query.shape[2] == key.shape[2] == value.shape[2], "query, key and value must have equal head counts")
     require(query.shape[3] == key.shape[3], "query and key must have the same head size")
     require(query.dtype == key.dtype == value.dtype, "query, key and value must have the same dtype")
     dtypes = [torch.float32, torch.float16] + [torch.bfloat16] * (active.machine.capability >= (8, 0))
@@ -107,10 +101,7 @@ def _check_operands(query, key, value):
         require_aligned(name, tensor)
         # These strides are checked even along a dimension of size 1.
         require(
-            all(
-                step * tensor.itemsize % VECTOR_BYTES == 0
-                for step in (tensor.shape[3], *tensor.stride()[1:3])
-            ),
+            all(step * tensor.itemsize % VECTOR_BYTES == 0 for step in (tensor.shape[3], *tensor.stride()[1:3])),
             f"cutlassF: no kernel found to launch! (the heads of {name} are not multiples of 16 bytes)",
         )
         _require_32_bit_offsets(name, tensor, dims=(1, 2))

@@ -40,9 +40,7 @@ def tokens_first(
     """`aten._flash_attention_forward`"""
     if dropout_p or return_debug_mask or any(option is not None for option in unsupported.values()):
         raise NotImplementedError("Dropout, ALiBi, block tables and num_splits are not simulated")
-    require(
-        (cum_seq_q is None) == (cum_seq_k is None), "cum_seq_q and cum_seq_k must be both set or both not"
-    )
+    require((cum_seq_q is None) == (cum_seq_k is None), "cum_seq_q and cum_seq_k must be both set or both not")
     _check_operands(query, key, value, num_dims=4 if cum_seq_q is None else 3)
 
     def attend_to(query, key, value):
@@ -76,9 +74,7 @@ def tokens_first(
 
 def _check_operands(query, key, value, num_dims):
     require(active.machine.capability >= (8, 0), "FlashAttention only supports Ampere GPUs or newer.")
-    require(
-        query.dtype in (torch.float16, torch.bfloat16), "FlashAttention only support fp16 and bf16 data type"
-    )
+    require(query.dtype in (torch.float16, torch.bfloat16), "FlashAttention only support fp16 and bf16 data type")
     require(query.dtype == key.dtype == value.dtype, "query, key and value must have the same dtype")
     require(query.dim() == key.dim() == num_dims, f"query and key must have {num_dims} dimensions")
     num_heads, width = query.shape[-2:]
@@ -86,9 +82,7 @@ def _check_operands(query, key, value, num_dims):
     require(width <= 256, "FlashAttention forward only supports head dimension at most 256")
     require(key.shape[-1] == width, "key must have the head size of query")
     require(value.shape == key.shape, "value must have the shape of key")
-    require(
-        num_heads % key.shape[-2] == 0, "Number of heads in key/value must divide number of heads in query"
-    )
+    require(num_heads % key.shape[-2] == 0, "Number of heads in key/value must divide number of heads in query")
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         require_aligned(name, tensor)
 
