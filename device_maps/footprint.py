@@ -1,5 +1,6 @@
 """The memory that a model needs besides its weights, from its config alone."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from transformers import PreTrainedConfig
@@ -81,7 +82,7 @@ def window_mask_bytes(window: int, chunk: int, itemsize: int) -> int:
 
 
 def chunk_tokens(
-    rooms: list[tuple[int, int | None]], token_bytes: int, length: int, batch_size: int, *, on_gpu: bool
+    rooms: Sequence[tuple[int, int | None]], token_bytes: int, length: int, batch_size: int, *, on_gpu: bool
 ) -> int:
     """The tokens per row in a chunk of prefill. `rooms` has each stage's free bytes and any budget."""
     wanted = _GPU_CHUNK if on_gpu else max(_CPU_CHUNK // batch_size, _EFFICIENT_CHUNK)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from device_maps.errors import UnsupportedModelError
-from device_maps.resolver import decoder_layers
+from device_maps.resolver import decoder_layers, decoder_of
 
 
 class Part(NamedTuple):
@@ -47,7 +47,7 @@ def model_without_weights(source: Any, dtype: torch.dtype | None) -> PreTrainedM
 
 
 def parts_of(model: PreTrainedModel) -> Parts:
-    decoder = model.get_decoder()
+    decoder = decoder_of(model)
     layers = decoder_layers(decoder)
     if not layers:
         raise UnsupportedModelError(f"{type(model).__name__} has no list of decoder layers to divide.")
@@ -77,7 +77,7 @@ def parts_of(model: PreTrainedModel) -> Parts:
 def _beside(module: nn.Module, path: str, prefix: str = "") -> Iterator[tuple[str, nn.Module | Tensor]]:
     """Everything in `module` that is not on the way to the submodule at `path`."""
     step, _, rest = path.partition(".")
-    members = (
+    members: tuple[tuple[str, nn.Module | Tensor], ...] = (
         *module.named_children(),
         *module.named_parameters(recurse=False),
         *module.named_buffers(recurse=False),

@@ -208,7 +208,7 @@ def _fill(
     """The bytes of resident KV, of staging, and of offloaded KV, for layers given as (window, token bytes)."""
     if not layers:
         return state, 0, 0
-    staging = spills * placement.NUM_SLOTS * placement.slot_bytes(budget, max(size for _, size in layers))
+    staging = spills * placement.NUM_SLOTS * placement.slot_bytes(budget - state, max(size for _, size in layers))
     needs = [placement.window_bytes(window, size) if window else placement.UNLIMITED for window, size in layers]
     share = placement.fair_share(budget - staging - state, needs, spills=spills)
     resident = offloaded = 0

@@ -55,7 +55,9 @@ class Plan:
         return cls(**fields | {"devices": [DevicePlan(**device) for device in fields["devices"]]})
 
     def __str__(self) -> str:
-        rows = [("device", "layers", "weights (W)", "KV (K)", "staging (s)", "activations (a)", "of", "")]
+        rows: list[tuple[str, ...]] = [
+            ("device", "layers", "weights (W)", "KV (K)", "staging (s)", "activations (a)", "of", "")
+        ]
         for device in self.devices:
             last = device.first_layer + device.num_layers - 1
             parts = {"W": device.weights, "K": device.kv, "s": device.staging, "a": device.activations}

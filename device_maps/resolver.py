@@ -1,6 +1,7 @@
 """Which device each cache layer lives on."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -47,6 +48,15 @@ def execution_devices(module: nn.Module) -> Iterator[torch.device]:
             device = weight.device if weight.device != META else getattr(hook, "execution_device", None)
             if device is not None:
                 yield torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+
+
+def decoder_of(model: Any) -> Any:
+    """The stack of decoder layers, without the head. For some families `get_decoder` gives the head or the whole."""
+    named = model.get_decoder()
+    if named is not model and decoder_layers(named):
+        return named
+    inner = (child for child in model.children() if hasattr(child, "get_decoder") and decoder_layers(child))
+    return next(inner, model)
 
 
 def decoder_layers(decoder: nn.Module) -> nn.ModuleList:

@@ -23,9 +23,8 @@ def parse_size(size: Size) -> int:
             number, prefix, binary = match.groups()
             power = _PREFIXES.index(prefix) + 1 if prefix else 0
             return parse_size(float(number) * (1024 if binary else 1000) ** power)
-    elif isinstance(size, int | float) and not isinstance(size, bool):
-        if size == 0 or 1 <= size < math.inf:
-            return int(size)
+    elif isinstance(size, int | float) and not isinstance(size, bool) and (size == 0 or 1 <= size < math.inf):
+        return int(size)
     raise ValueError(f"{size!r} is not a size. Give a number of bytes, or a string like '2GiB' or '500MB'.")
 
 

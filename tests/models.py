@@ -3,11 +3,13 @@
 import copy
 import functools
 
+import tokenizers
 import torch
 from accelerate import dispatch_model
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import kvoffload
+from device_maps.resolver import decoder_layers, decoder_of
 
 VOCAB = 128
 _TINY = {
@@ -30,6 +32,7 @@ _ALTERNATING = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_
 _FAMILIES = {
     "mistral": {"sliding_window": 8},
     "mixtral": _EXPERTS,
+    "granite": {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 2.0},
     "gemma2": {"sliding_window": 8, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
     "gemma3_text": {**_ALTERNATING, "query_pre_attn_scalar": 16},
     "gemma4_text": {
@@ -71,7 +74,8 @@ _FAMILIES = {
 
 
 def tiny_config(family="llama", **changes):
-    return AutoConfig.for_model(family, **{**_TINY, **_FAMILIES.get(family, {}), **changes})
+    settings = {**_TINY, **_FAMILIES.get(family, {}), **changes}
+    return AutoConfig.for_model(family, **settings)
 
 
 def tiny_model(family="llama", *, dtype=torch.float32, attention=None, seed=0, **changes):
@@ -133,3 +137,39 @@ def to_gpu(inputs):
 def offloading(model, **options):
     """`kvoffload.generate` for `model`, to pass to `run`."""
     return functools.partial(kvoffload.generate, model, **options)
+
+
+def rope(kind, original):
+    """Settings for rotary frequencies that change once a sequence is longer than `original`."""
+    if kind == "dynamic":
+        return {"max_position_embeddings": original, "rope_parameters": {"rope_type": kind, "factor": 4.0}}
+    factors = {"short_factor": [1.0] * 8, "long_factor": [1.0 + index for index in range(8)]}
+    return {"original_max_position_embeddings": original, "rope_parameters": {"rope_type": kind, **factors}}
+
+
+def count_tokens(model):
+    """A list that gets the number of tokens, over all rows, that each call of the first layer computes."""
+    counts = []
+    first = decoder_layers(decoder_of(model))[0]
+    first.register_forward_pre_hook(lambda layer, args: counts.append(args[0].shape[0] * args[0].shape[1]))
+    return counts
+
+
+def followed_by(inputs, more):
+    return {name: torch.cat((inputs[name], more[name]), dim=1) for name in inputs}
+
+
+def as_prompt(ids):
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+def tiny_tokenizer():
+    """One token for each ASCII character, with a chat template."""
+    vocabulary = {"<pad>": 0, "<turn>": 1, "<end>": 2} | {chr(code): code for code in range(3, VOCAB)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[]))
+    backend.decoder = tokenizers.decoders.Fuse()
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<pad>", bos_token="<turn>", eos_token="<end>"
+    )
+    tokenizer.chat_template = "{% for m in messages %}<turn>{{ m.content }}<end>{% endfor %}<turn>"
+    return tokenizer

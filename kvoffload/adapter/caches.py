@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from kvoffload.adapter.cache import BlockCache, Options
+from kvoffload.adapter.cache import BlockCache
+from kvoffload.adapter.contents import Options
 from kvoffload.adapter.seq2seq import Seq2SeqCache
 from kvoffload.adapter.stock import pretrained_in
 from kvoffload.attention.reader import Decode

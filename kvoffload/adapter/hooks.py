@@ -1,35 +1,48 @@
 """Hooks that a model carries while one of our caches for it exists. They act only on calls with such a cache."""
 
 import functools
-import inspect
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from kvoffload.adapter.steps import Steps
+from device_maps.errors import KVOffloadError
+from kvoffload.adapter import stock
+from kvoffload.adapter.contents import Contents
+from kvoffload.adapter.stage import stage_of
+from kvoffload.adapter.steps import Steps, steps_of
 
 _LOCK = threading.RLock()  # Re-entrant: a cache can be collected while another is being attached.
 _ATTACHED: "weakref.WeakKeyDictionary[PreTrainedModel, _Hooks]" = weakref.WeakKeyDictionary()
 
 
-class _Hooks:
+class _Hooks(ExitStack):
     def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
         self.num_caches = 0
-        self.handles = [
-            model.register_forward_pre_hook(_before_step, with_kwargs=True),
-            model.register_forward_hook(_after_step, with_kwargs=True, always_call=True),
-        ]
-        self.keeps_cache = hasattr(model.config, "original_max_position_embeddings") and (
-            "prepare_inputs_for_generation" not in vars(model)
-        )
-        if self.keeps_cache:
-            wrapper: Any = functools.partial(_prepare_inputs, model)
-            wrapper.__signature__ = inspect.signature(model.prepare_inputs_for_generation)
-            model.prepare_inputs_for_generation = wrapper
+        self.routes_layers = False
+        self.enter_context(model.register_forward_pre_hook(_before_step, with_kwargs=True))
+        self.enter_context(model.register_forward_hook(_after_step, with_kwargs=True, always_call=True))
+        if hasattr(model, "prepare_inputs_for_generation") and not model.config.is_encoder_decoder:
+            self.wrap(model, "prepare_inputs_for_generation", _prepare_inputs)
+        if stock.is_pipelined(model):
+            self.wrap(model, "forward", _forward_stage)
+
+    def wrap(self, module: nn.Module, name: str, function: Callable[..., Any]) -> None:
+        """Makes the method call `function(module, method, ...)`."""
+        method, was_own = getattr(module, name), name in vars(module)
+        wrapper = functools.update_wrapper(functools.partial(function, module, method), method)
+        setattr(module, name, wrapper)
+
+        @self.callback
+        def unwrap() -> None:
+            if vars(module).get(name) is wrapper:
+                setattr(module, name, method) if was_own else delattr(module, name)
 
 
 def attach(model: PreTrainedModel, cache: object) -> Callable[[], Any]:
@@ -40,6 +53,15 @@ def attach(model: PreTrainedModel, cache: object) -> Callable[[], Any]:
     return weakref.finalize(cache, _detach, model)
 
 
+def route_layers(model: PreTrainedModel, layers: nn.ModuleList) -> None:
+    """Makes `layers` go through `Contents.run_layer` where it is set, after accelerate has moved the arguments."""
+    with _LOCK:
+        hooks = _ATTACHED[model]
+        for layer in () if hooks.routes_layers else layers:
+            hooks.wrap(layer, "_old_forward" if hasattr(layer, "_hf_hook") else "forward", _forward_layer)
+        hooks.routes_layers = True
+
+
 def cache_in(kwargs: dict[str, Any] | None) -> Any:
     # A hook that is added or removed while another thread calls the model may be run without keywords.
     return None if kwargs is None else kwargs.get("cache", kwargs.get("past_key_values"))
@@ -47,27 +69,18 @@ def cache_in(kwargs: dict[str, Any] | None) -> Any:
 
 def _detach(model: PreTrainedModel) -> None:
     with _LOCK:
-        hooks = _ATTACHED[model]
-        hooks.num_caches -= 1
-        if hooks.num_caches:
-            return
-        del _ATTACHED[model]
-        for handle in hooks.handles:
-            handle.remove()
-        if hooks.keeps_cache:
-            del model.prepare_inputs_for_generation
+        _ATTACHED[model].num_caches -= 1
+        if not _ATTACHED[model].num_caches:
+            _ATTACHED.pop(model).close()
 
 
 def _steps_in(kwargs: Any) -> Steps | None:
-    if torch.compiler.is_compiling() or not isinstance(kwargs, dict):
-        return None
-    steps = getattr(cache_in(kwargs), "_steps", None)
-    return steps if isinstance(steps, Steps) else None
+    return None if torch.compiler.is_compiling() or not isinstance(kwargs, dict) else steps_of(cache_in(kwargs))
 
 
-def _before_step(model: PreTrainedModel, args: Any, kwargs: dict[str, Any] | None = None) -> None:
+def _before_step(model: PreTrainedModel, args: Any, kwargs: Any = None) -> None:
     if steps := _steps_in(kwargs):
-        steps.begin(model)
+        steps.begin(model, args, kwargs)
 
 
 def _after_step(model: PreTrainedModel, args: Any, kwargs: Any, output: Any = None) -> None:
@@ -75,11 +88,52 @@ def _after_step(model: PreTrainedModel, args: Any, kwargs: Any, output: Any = No
         steps.end(succeeded=output is not None)
 
 
-def _prepare_inputs(model: PreTrainedModel, *args: Any, **kwargs: Any) -> dict[str, Any]:
-    """Phi-3 starts again with a stock cache when its RoPE changes. Start again with ours instead."""
-    inputs = type(model).prepare_inputs_for_generation(model, *args, **kwargs)
-    cache = cache_in(kwargs)
-    if _steps_in(kwargs) and inputs.get("cache") is None:
-        cache._rewind(0)
-        inputs["cache"] = cache
-    return inputs
+def _forward_stage(model: PreTrainedModel, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if steps := _steps_in(kwargs):
+        return stage_of(model).forward(model, steps.contents, cache_in(kwargs), args, kwargs)
+    return forward(*args, **kwargs)
+
+
+def _forward_layer(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    for argument in () if torch.compiler.is_compiling() else (kwargs.get("cache"), *args[1:]):
+        if (steps := steps_of(argument)) and steps.contents.run_layer is not None:
+            return steps.contents.run_layer(layer, forward, argument, args, kwargs)
+    return forward(*args, **kwargs)
+
+
+def _prepare_inputs(model: PreTrainedModel, prepare: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not (steps := _steps_in(kwargs)):
+        return prepare(*args, **kwargs)
+    if kwargs.get("is_first_iteration") and args and steps.contents.length:
+        _continue_from(steps.contents, args[0], kwargs)
+    inputs = prepare(*args, **kwargs)
+    if cache_in(inputs) is not None or not hasattr(model.config, "original_max_position_embeddings"):
+        return inputs
+    # Phi-3 starts again with a stock cache when its RoPE changes. Start again with ours instead.
+    steps.contents.rewind(0)
+    return inputs | {"cache": cache_in(kwargs)}
+
+
+def _continue_from(contents: Contents, ids: Tensor, kwargs: dict[str, Any]) -> None:
+    """Mends what stock `generate` gets wrong about a filled cache."""
+    length, num_rows = int(contents.length), contents.batch_size
+    if kwargs.get("next_sequence_length") is None and _is_whole_draft(contents, ids, kwargs):
+        kwargs["next_sequence_length"] = ids.shape[1] - length
+    if (num_new := kwargs.get("next_sequence_length")) is not None and num_new <= 0:
+        raise KVOffloadError(
+            f"The cache holds {length:,} tokens, which leaves none of the prompt's {length + num_new:,} to compute. "
+            "Call reset() first, or use kvoffload.generate, which keeps only the common prefix."
+        )
+    if num_new is not None and 0 < num_rows < len(ids) and len(ids) % num_rows == 0:  # Beams or samples.
+        prefixes = ids[:, :length].unflatten(0, (num_rows, -1))
+        if (prefixes == prefixes[:, :1]).all():
+            contents.select_rows([row * num_rows // len(ids) for row in range(len(ids))])
+
+
+def _is_whole_draft(contents: Contents, ids: Tensor, kwargs: dict[str, Any]) -> bool:
+    """Assisted decoding, which records the past, begins with the whole prompt whatever the cache holds."""
+    if not any(getattr(layer, "record_past", False) for layer in contents.layers):
+        return False
+    if (mask := kwargs.get("attention_mask")) is not None:
+        return mask.shape[1] == ids.shape[1]
+    return (positions := kwargs.get("position_ids")) is not None and not positions[..., 0].any()

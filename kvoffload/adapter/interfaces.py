@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from device_maps.errors import KVOffloadError
 from kvoffload.adapter.deferred import Deferred, real
+from kvoffload.adapter.layer import another_model
 from kvoffload.adapter.mask import DeferredMask, is_ours
 from kvoffload.adapter.states import DeferredStates, Update
 from kvoffload.attention.device import Scoring
@@ -84,7 +84,7 @@ def _check_belongs(update: Update, module: nn.Module, mask: Any) -> None:
     layer, position = update.layer, update.pieces[-1].end - update.keys.shape[2]
     if id(module) not in layer.traits.module_ids:
         layer.store.truncate(position)
-        raise KVOffloadError("This cache was made for another model. Make one for the model that is called.")
+        raise another_model()
     if isinstance(mask, DeferredMask) and mask.is_plain and mask.end != update.pieces[-1].end:
         raise layer.out_of_step(position, int(mask.end) - update.keys.shape[2])
 

@@ -1,13 +1,14 @@
 """A transformers cache layer on top of a store."""
 
 import copy
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
-from transformers.cache_utils import CacheLayerMixin, LinearAttentionLayer
+from transformers.cache_utils import CacheLayerMixin, DummyLayer, LinearAttentionLayer
 
 from device_maps.errors import KVOffloadError, UnsupportedModelError, over_capacity
 from kvoffload.adapter import ops
@@ -18,7 +19,7 @@ from kvoffload.attention.device import Scoring
 from kvoffload.attention.reader import Reader
 from kvoffload.records import Layout, Piece, Tier
 from kvoffload.store.fixed import FixedStore
-from kvoffload.store.store import Store
+from kvoffload.store.store import Store, window_start
 from kvoffload.transfer.link import is_capturing
 
 
@@ -40,6 +41,28 @@ class Traits:
     """Why the cache cannot be used now."""
     appears_empty: bool = False
     """Set while `generate` prepares a prompt of which the cache may hold a prefix."""
+    rows: slice | None = None
+    """Set while the rows of a batch take a step in groups: those whose turn it is."""
+
+    def mask_sizes(self, layer: int, window: int | None, length: Any, query_length: int) -> tuple[Any, Any]:
+        if isinstance(length, Tensor):
+            offset = 0 if window is None else (length - window + 1).clamp_min(0)
+            return length + query_length - offset, offset
+        self.check_room(length + query_length)
+        offset = window_start(window, length)
+        self.announced = kv_length = KVLength(length + query_length - offset)
+        kv_length.layer, kv_length.capacity = layer, self.max_length
+        return kv_length, offset
+
+    def check_room(self, length: int) -> None:
+        if self.refusal:
+            raise KVOffloadError(self.refusal)
+        if self.max_length is not None and length > self.max_length:
+            raise over_capacity(length, self.max_length)
+
+
+def another_model() -> KVOffloadError:
+    return KVOffloadError("This cache was made for another model. Make one for the model that is called.")
 
 
 class BlockLayer(CacheLayerMixin):
@@ -74,7 +97,7 @@ class BlockLayer(CacheLayerMixin):
         lead = self.traits.lead
         if lead is not None and lead is not self.store:
             lead.catch_up()
-            if lead.length != self.store.length + keys.shape[2]:
+            if lead.length != self.store.length + keys.shape[2] and self.traits.rows is None:
                 raise self.out_of_step(self.store.length, lead.length - keys.shape[2])
         pieces = self._append(keys, values)
         # A long step pushes tokens out of the window that its first queries still need.
@@ -108,6 +131,8 @@ class BlockLayer(CacheLayerMixin):
         store = self.store
         if not isinstance(store, FixedStore) or store.buffer is None or store.counter is None:
             return None
+        if self.traits.rows is not None:
+            return None
         shape = (keys.shape[0], keys.shape[1], keys.shape[3] + values.shape[3])
         if store.buffer.shape[1:] != shape or not store.buffer.dtype == query.dtype == keys.dtype == values.dtype:
             return None
@@ -122,18 +147,12 @@ class BlockLayer(CacheLayerMixin):
         if self._is_traced():
             return ops.length(self)
         self.store.catch_up()
+        if (rows := self.traits.rows) is not None and rows.start:
+            return self.store.length - 1  # The first group has made room for this step's token.
         return 0 if self.traits.appears_empty else self.store.length
 
     def get_mask_sizes(self, query_length: int) -> tuple[Any, Any]:
-        length, window = self.get_seq_length(), self.sliding_window
-        if isinstance(length, Tensor):
-            offset = 0 if window is None else (length - window + 1).clamp_min(0)
-            return length + query_length - offset, offset
-        self._check_room(length + query_length)
-        offset = self.store.window_start(length)
-        self.traits.announced = kv_length = KVLength(length + query_length - offset)
-        kv_length.layer, kv_length.capacity = self.store.index, self.traits.max_length
-        return kv_length, offset
+        return self.traits.mask_sizes(self.store.index, self.sliding_window, self.get_seq_length(), query_length)
 
     def get_max_length(self) -> int:
         return self.traits.max_length or self.sliding_window or -1
@@ -213,19 +232,17 @@ class BlockLayer(CacheLayerMixin):
     def _is_traced(self) -> bool:
         return torch.compiler.is_compiling() or is_capturing(self.store.device)
 
-    def _check_room(self, length: int) -> None:
-        if self.traits.refusal:
-            raise KVOffloadError(self.traits.refusal)
-        if self.traits.max_length is not None and length > self.traits.max_length:
-            raise over_capacity(length, self.traits.max_length)
-
     def _append(self, keys: Tensor, values: Tensor) -> list[Piece]:
-        self.store.catch_up()
-        self._check_room(self.store.length + keys.shape[2])
-        if self.traits.appears_empty and self.store.length:
-            raise UnsupportedModelError("This model does not call its decoder as a module. Call reset() first.")
+        traits = self.traits
+        if traits.appears_empty:  # The model has got past the hook that would have reused a prefix.
+            if self.store.length:
+                raise UnsupportedModelError("This model does not call its decoder as a module. Call reset() first.")
+            traits.appears_empty = False
+        traits.check_room(self.get_seq_length() + keys.shape[2])
         if keys.requires_grad or values.requires_grad:
             keys, values = keys.detach(), values.detach()
+        if traits.rows is not None:
+            return self.store.append_rows(keys, values, traits.rows)
         return self.store.append(keys, values)
 
 
@@ -262,6 +279,24 @@ class HybridLayer(BlockLayer, LinearAttentionLayer):
     def take_recurrent_state(self, source: "HybridLayer") -> None:
         for name in vars(LinearAttentionLayer(self.number_of_states)):
             setattr(self, name, copy.deepcopy(getattr(source, name)))
+
+
+class RemoteLayer(DummyLayer, CacheLayerMixin):
+    """A layer on another rank. Masks are made for it all the same, so it knows the length."""
+
+    def __init__(self, index: int, contents: Any, sliding_window: int | None) -> None:
+        super().__init__()
+        self.index, self.sliding_window = index, sliding_window
+        self._contents = weakref.proxy(contents)
+
+    def get_seq_length(self) -> int:
+        return int(self._contents.length)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self._contents.traits.mask_sizes(self.index, self.sliding_window, self.get_seq_length(), query_length)
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        """There is nothing to hold."""
 
 
 class _NoBackward(torch.autograd.Function):

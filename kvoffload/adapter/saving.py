@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,9 +11,10 @@ from transformers.cache_utils import LinearAttentionLayer
 
 from device_maps.errors import KVOffloadError, UnsupportedModelError
 from device_maps.placement import BLOCK_BYTES
+from kvoffload.adapter.contents import Contents
 from kvoffload.adapter.fingerprint import model_fingerprint
 from kvoffload.adapter.layer import BlockLayer, HybridLayer
-from kvoffload.adapter.steps import has_state
+from kvoffload.adapter.stock import has_state
 from kvoffload.records import Layout, Piece, Tier, runs_of
 from kvoffload.store.store import Store
 from kvoffload.store.transcript import Transcript
@@ -21,21 +22,18 @@ from kvoffload.transfer import tensor_file
 from kvoffload.transfer.link import gather_rows, send, wait_until_written
 from kvoffload.transfer.tensor_file import Entry, TensorFile
 
-if TYPE_CHECKING:
-    from kvoffload.adapter.cache import BlockCache
-
 FORMAT = "kvoffload"
 VERSION = 1
 _MARKS = ("token_ids", "token_roles", "token_positions")
 _RECORDS = ("quantized", "records")
 
 
-def save(cache: "BlockCache", path: Path) -> None:
-    _check_layers(cache)
-    length = int(cache.get_seq_length())
+def save(contents: Contents, path: Path) -> None:
+    _check_layers(contents)
+    length = int(contents.length)
     entries: dict[str, Entry] = {}
     layouts = {}
-    for index, layer in enumerate(cache.layers):
+    for index, layer in enumerate(contents.layers):
         if isinstance(layer, BlockLayer) and layer.get_seq_length():
             store, layout = layer.store, layer.store.layout
             pieces = store.pieces(store.first)
@@ -53,38 +51,38 @@ def save(cache: "BlockCache", path: Path) -> None:
     metadata = {
         "format": FORMAT,
         "version": str(VERSION),
-        "model": model_fingerprint(cache._model),
-        "model_type": cache._model.config.model_type,
+        "model": model_fingerprint(contents.model),
+        "model_type": contents.model.config.model_type,
         "tokens": str(length),
         "layers": json.dumps(layouts),
     }
-    if (transcript := cache._transcript) is not None:
+    if (transcript := contents.transcript) is not None:
         entries |= {name: Entry.of(marks) for name, marks in zip(_MARKS, transcript.marks.unbind(2), strict=True)}
         metadata["context"] = transcript.context
     tensor_file.write(path, entries, metadata)
 
 
-def load(cache: "BlockCache", path: Path) -> None:
+def load(contents: Contents, path: Path) -> None:
     """Everything that can be wrong with the file is found before the cache is touched."""
-    _check_layers(cache)
+    _check_layers(contents)
     try:
         with path.open("rb") as opened:
             file = TensorFile(opened)
-            _check_file(cache, file, path)
-            _check_room(cache, file)
-            cache.reset()
+            _check_file(contents, file, path)
+            _check_room(contents, file)
+            contents.reset()
             try:
-                _fill(cache, file)
+                _fill(contents, file)
             except BaseException:
-                cache.reset()
+                contents.reset()
                 raise
     except OSError as error:
         raise KVOffloadError(f"Cannot load {path}: {error.strerror}.") from error
 
 
-def _check_layers(cache: "BlockCache") -> None:
-    cache._check_usable()
-    for index, layer in enumerate(cache.layers):
+def _check_layers(contents: Contents) -> None:
+    contents.check_usable()
+    for index, layer in enumerate(contents.layers):
         if has_state(layer) and type(layer) not in (BlockLayer, HybridLayer, LinearAttentionLayer):
             raise UnsupportedModelError(
                 f"The file format has no place for layer {index}, a {type(layer).__name__}. Use fork() to keep "
@@ -92,7 +90,7 @@ def _check_layers(cache: "BlockCache") -> None:
             )
 
 
-def _check_file(cache: "BlockCache", file: TensorFile, path: Path) -> None:
+def _check_file(contents: Contents, file: TensorFile, path: Path) -> None:
     metadata = file.metadata
     if metadata.get("format") != FORMAT:
         raise KVOffloadError(f"{path} is not a saved cache, or is damaged: its header does not name the format.")
@@ -102,43 +100,43 @@ def _check_file(cache: "BlockCache", file: TensorFile, path: Path) -> None:
             "Upgrade kvoffload."
         )
     file.verify()
-    if metadata["model"] != model_fingerprint(cache._model):
+    if metadata["model"] != model_fingerprint(contents.model):
         raise KVOffloadError(
             f"{path} was saved from another model: a {metadata['model_type']} whose weights or dtype differ from "
             "this one's. Load it with that model, or use another file."
         )
-    if not cache._options.int8 and any(f"layers.{index}.quantized" in file for index in range(len(cache))):
+    if not contents.options.int8 and any(f"layers.{index}.quantized" in file for index in range(len(contents.layers))):
         raise KVOffloadError(f"{path} holds 8-bit KV. Load it into an OffloadedCache with kv_dtype='int8'.")
 
 
-def _check_room(cache: "BlockCache", file: TensorFile) -> None:
+def _check_room(contents: Contents, file: TensorFile) -> None:
     """Places an empty cache with the same options, which refuses what this one could not hold."""
-    with cache._empty_twin() as probe:
-        probe._tiers.ledger.reclaimable = cache._tiers.ledger.held_bytes
-        probe._expect(0, int(file.metadata["tokens"]))
-        if cache._options.budget is not None:
-            for store, _ in _placed_stores(probe, file):
-                store.tiers.ledger.check_fits(store)
-                store.tiers.ledger.room(store)
+    probe = Contents(contents.model, contents.options)
+    probe.ledger.reclaimable = contents.ledger.held_bytes
+    probe.expect(0, int(file.metadata["tokens"]))
+    if contents.options.budget is not None:
+        for store, _ in _placed_stores(probe, file):
+            probe.ledger.check_fits(store)
+            probe.ledger.room(store)
 
 
-def _placed_stores(cache: "BlockCache", file: TensorFile) -> Iterator[tuple[Store, int]]:
+def _placed_stores(contents: Contents, file: TensorFile) -> Iterator[tuple[Store, int]]:
     for index, (length, *widths, key_dtype, value_dtype) in json.loads(file.metadata["layers"]).items():
         name = next(name for kind in _RECORDS if (name := f"layers.{index}.{kind}") in file)
         _, batch_size, heads, _ = file.describe(name).shape
-        store = cache.layers[int(index)].store
+        store = contents.layers[int(index)].store
         layout = Layout(heads, widths[0], widths[1], getattr(torch, key_dtype), getattr(torch, value_dtype))
-        store.place(layout, batch_size, cache._tiers.ledger.resolver.best_guess(int(index)))
+        store.place(layout, batch_size, contents.ledger.resolver.best_guess(int(index)))
         yield store, length
 
 
-def _fill(cache: "BlockCache", file: TensorFile) -> None:
+def _fill(contents: Contents, file: TensorFile) -> None:
     tokens = int(file.metadata["tokens"])
-    for index, layer in enumerate(cache.layers):
+    for index, layer in enumerate(contents.layers):
         if isinstance(layer, LinearAttentionLayer):
-            _fill_recurrent(layer, file, index, tokens, cache._tiers.ledger.resolver.best_guess(index))
-    cache._tiers.ledger.expected_length = tokens + min(tokens // 8, 1024)  # Room for a question and its answer.
-    for store, length in _placed_stores(cache, file):
+            _fill_recurrent(layer, file, index, tokens, contents.ledger.resolver.best_guess(index))
+    contents.ledger.expected_length = tokens + min(tokens // 8, 1024)  # Room for a question and its answer.
+    for store, length in _placed_stores(contents, file):
         names = [name for kind in _RECORDS if (name := f"layers.{store.index}.{kind}") in file]
         store.first = store.length = position = length - sum(file.describe(name).shape[0] for name in names)
         for name in names:
@@ -147,10 +145,10 @@ def _fill(cache: "BlockCache", file: TensorFile) -> None:
                 records = file.read(name, run.start - position, run.end - position)
                 store.extend(Piece(send(records, store.device), run.start))
             position = whole.end
-    cache._tiers.ledger.expected_length = 0
+    contents.ledger.expected_length = 0
     if "context" in file.metadata:
         marks = torch.stack([file.read(name) for name in _MARKS], dim=2)
-        cache._transcript = Transcript(marks, file.metadata["context"])
+        contents.transcript = Transcript(marks, file.metadata["context"])
 
 
 def _fill_recurrent(layer: Any, file: TensorFile, index: int, tokens: int, device: torch.device) -> None:

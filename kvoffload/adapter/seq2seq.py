@@ -1,7 +1,6 @@
 """Our caches for encoder-decoder models, which check for transformers' `EncoderDecoderCache`."""
 
 import os
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -9,19 +8,16 @@ from transformers import Cache, EncoderDecoderCache
 
 from device_maps.errors import UnsupportedModelError
 from kvoffload.adapter.cache import BlockCache
-from kvoffload.adapter.layer import BlockLayer
 from kvoffload.adapter.stats import Stats
-from kvoffload.store.store import Store
 
 
 class Seq2SeqCache(EncoderDecoderCache):
     """The cross-attention KV shares the decoder's budget and tiers. Models read it as whole tensors."""
 
     def __init__(self, cache: BlockCache) -> None:
-        traits, count = replace(cache._traits, max_length=None, lead=None), len(cache.layers)
-        cache._cross_layers += [BlockLayer(Store(count + i, cache._tiers), traits, None) for i in range(count)]
+        cache._contents.add_cross_layers()
         self._steps = cache._steps
-        super().__init__(cache, Cache(layers=cache._cross_layers))
+        super().__init__(cache, Cache(layers=cache._contents.cross_layers))
 
     @property
     def is_compileable(self) -> bool:
@@ -31,9 +27,8 @@ class Seq2SeqCache(EncoderDecoderCache):
         return self.self_attention_cache.stats()
 
     def fork(self) -> "Seq2SeqCache":
-        source = self.self_attention_cache
-        twin = Seq2SeqCache(source._empty_twin())
-        twin.self_attention_cache._take_layers_of(source)
+        twin = Seq2SeqCache(self.self_attention_cache._empty_twin())
+        twin._steps.contents.take(self._steps.contents)
         twin.is_updated = dict(self.is_updated)
         return twin
 

@@ -1,77 +1,122 @@
 """Makes a forward pass all or nothing: one that fails is undone, or else the cache refuses further use."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from transformers import PreTrainedModel
-from transformers.cache_utils import DummyLayer
 
 from device_maps.errors import KVOffloadError
-from kvoffload.adapter.layer import BlockLayer, Traits
-from kvoffload.store.tiers import Tiers
+from kvoffload.adapter import stock
+from kvoffload.adapter.contents import Contents
+from kvoffload.adapter.layer import another_model
 
 INTERRUPTED = "An earlier step on this cache was interrupted and cannot be undone. Call reset() before using it again."
 
 
 class Steps:
-    def __init__(self, layers: list[Any], traits: Traits, tiers: Tiers) -> None:
-        self._layers = layers
-        self._traits = traits
-        self._tiers = tiers
+    def __init__(self, contents: Contents) -> None:
+        self.contents = contents
+        self._num_positions = stock.learned_positions(contents.model)
         self._lock = threading.Lock()
         self._thread: int | None = None
+        self._reservation = threading.Lock()
+        self._owner: int | None = None
         self._lengths: list[int] = []
         self._announced: object = None
 
-    def begin(self, model: PreTrainedModel) -> None:
-        if self._thread == threading.get_ident():  # Ctrl-C skips the hook that would have ended the step.
-            self._traits.refusal = self._traits.refusal or INTERRUPTED
-        if self._traits.refusal:
-            raise KVOffloadError(self._traits.refusal)
-        if id(model) not in self._traits.module_ids:
-            raise KVOffloadError("This cache was made for another model. Make one for the model that is called.")
+    def begin(self, model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._check(model)
+        if not model.config.is_encoder_decoder:
+            self._check_tokens(args, kwargs)
         if not self._lock.acquire(blocking=False):
-            raise KVOffloadError(
-                "This cache is in use by another thread. Give each thread its own cache or a fork(). If that "
-                "thread was interrupted, call reset()."
-            )
+            raise _in_use()
         self._thread = threading.get_ident()
         self.checkpoint()
 
+    @contextmanager
+    def reserved(self, model: PreTrainedModel) -> Iterator[Contents]:
+        """Keeps other threads out between steps too, and undoes a step that Ctrl-C has ended."""
+        self._check(model)
+        if not self._reservation.acquire(blocking=False):
+            raise _in_use()
+        self._owner = threading.get_ident()
+        try:
+            yield self.contents
+        finally:
+            self.end(succeeded=False)
+            self._owner = None
+            self._reservation.release()
+
     def checkpoint(self) -> None:
         """Makes the present state the one that a failure goes back to."""
-        self._lengths = [holder.length for holder in self._stores()]
-        self._announced = self._traits.announced
+        self._lengths = [layer.store.length for layer in self.contents.blocks]
+        self._announced = self.contents.traits.announced
 
     def end(self, *, succeeded: bool) -> None:
         if self._thread != threading.get_ident():
             return
-        if not succeeded and not self._traits.refusal:
+        if not succeeded and not self.contents.traits.refusal:
             self._undo()
         self.forget()
+        if succeeded and not any(self._lengths) and not self.contents.has_only_blocks:
+            self.contents.rebalance()  # Only now is the size of the recurrent state known.
 
     def forget(self) -> None:
         self._thread = None
         self._lock = threading.Lock()
 
-    def _stores(self) -> list[Any]:
-        return [layer.store for layer in self._layers if isinstance(layer, BlockLayer)]
+    def _check(self, model: PreTrainedModel) -> None:
+        traits = self.contents.traits
+        if self._thread == threading.get_ident():  # Ctrl-C skips the hook that would have ended the step.
+            traits.refusal = traits.refusal or INTERRUPTED
+        self.contents.check_usable()
+        if id(model) not in traits.module_ids:
+            raise another_model()
+        if self._owner not in (None, threading.get_ident()):
+            raise _in_use()
+
+    def _check_tokens(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        candidates = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+        tokens = next((candidate for candidate in candidates if candidate is not None), None)
+        if tokens is None or tokens.ndim < 2:
+            return
+        if not tokens.numel():
+            raise ValueError(f"The prompt is empty: its shape is {tuple(tokens.shape)}.")
+        # Past the table a GPU would hit a device assert, which ends every later use of it.
+        if self._num_positions and (needed := self.contents.length + tokens.shape[1]) > self._num_positions:
+            if (positions := kwargs.get("position_ids")) is not None:
+                needed = int(positions.max()) + 1
+            if needed > self._num_positions:
+                raise ValueError(
+                    f"The sequence reaches {needed:,} tokens, but this model has embeddings for "
+                    f"{self._num_positions:,} positions. Shorten the prompt, or ask for fewer new tokens."
+                )
 
     def _undo(self) -> None:
-        stores = self._stores()
-        has_begun = self._traits.announced is not self._announced or not stores
+        traits, stores = self.contents.traits, [layer.store for layer in self.contents.blocks]
+        has_begun = traits.announced is not self._announced or not stores
         if not has_begun and self._lengths == [store.length for store in stores]:
             return
-        self._traits.refusal = INTERRUPTED
-        self._tiers.settle()
-        if not all(type(layer) is BlockLayer or not has_state(layer) for layer in self._layers):
-            return
-        if all(store.can_truncate(length) for store, length in zip(stores, self._lengths, strict=True)):
-            for store, length in zip(stores, self._lengths, strict=True):
+        traits.refusal = INTERRUPTED
+        self.contents.tiers.settle()
+        before = list(zip(stores, self._lengths, strict=True))
+        if self.contents.has_only_blocks and all(store.can_truncate(length) for store, length in before):
+            for store, length in before:
                 store.truncate(length)
-            self._traits.refusal = None
+            self.contents.forget_after(int(self.contents.length))
+            traits.refusal = None
 
 
-def has_state(layer: Any) -> bool:
-    """False for the placeholders of layers that have no attention, or share another layer's KV."""
-    return not isinstance(layer, DummyLayer)
+def steps_of(cache: Any) -> Steps | None:
+    """The way into one of our caches from outside its class; `None` for any other object."""
+    steps = getattr(cache, "_steps", None)
+    return steps if isinstance(steps, Steps) else None
+
+
+def _in_use() -> KVOffloadError:
+    return KVOffloadError(
+        "This cache is in use by another thread. Give each thread its own cache or a fork(). If that thread was "
+        "interrupted, call reset()."
+    )

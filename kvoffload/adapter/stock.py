@@ -1,5 +1,6 @@
 """Which of a model's stock cache layers we replace, and how we account for those that we keep."""
 
+import inspect
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import (
+    DummyLayer,
     DynamicLayer,
     DynamicSlidingWindowLayer,
     LinearAttentionAndFullAttentionLayer,
@@ -15,8 +17,8 @@ from transformers.cache_utils import (
 )
 
 from device_maps.errors import UnsupportedModelError
+from device_maps.resolver import decoder_of
 from kvoffload.adapter.layer import BlockLayer, HybridLayer, Traits
-from kvoffload.adapter.steps import has_state
 from kvoffload.store.store import Store
 
 _ATTENTION = (DynamicLayer, DynamicSlidingWindowLayer)
@@ -33,6 +35,8 @@ def pretrained_in(model: Any) -> PreTrainedModel:
 
 def stock_layers(model: PreTrainedModel) -> list[Any]:
     supports_cache = getattr(model, "_supports_default_dynamic_cache", lambda: True)()
+    if not {"cache", "past_key_values"} & set(inspect.signature(type(model).forward).parameters):
+        raise UnsupportedModelError(f"{type(model).__name__} takes no cache. Use the model without one.")
     try:
         layers = DynamicCache(config=model.config).layers if supports_cache else []
     except (AttributeError, KeyError) as error:
@@ -46,6 +50,30 @@ def stock_layers(model: PreTrainedModel) -> list[Any]:
             "layers. Use the model without a cache argument."
         )
     return layers
+
+
+def is_pipelined(model: PreTrainedModel) -> bool:
+    """Whether the model was loaded with `pp_size`, so that this process has only some of its layers."""
+    return "_pp_stage" in vars(model)
+
+
+def local_layers(model: PreTrainedModel, num_layers: int) -> range:
+    if not is_pipelined(model):
+        return range(num_layers)
+    return range(*model._pp_stage.layer_range_for_rank(model._pp_stage.pp_rank, num_layers))
+
+
+def learned_positions(model: PreTrainedModel) -> int | None:
+    """How many positions the model has embeddings for, if it looks them up in a table."""
+    count = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+    tables = (module for name, module in decoder_of(model).named_modules() if "pos" in name or name == "wpe")
+    has_table = any(isinstance(table, torch.nn.Embedding) and table.num_embeddings >= (count or 0) for table in tables)
+    return count if has_table else None
+
+
+def has_state(layer: Any) -> bool:
+    """False for the placeholders of layers that have no attention, share another's KV, or are on another rank."""
+    return not isinstance(layer, DummyLayer)
 
 
 def is_replaced(layer: Any) -> bool:

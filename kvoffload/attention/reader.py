@@ -58,7 +58,8 @@ class Reader:
         """Fresh keys and values on the layer's device, exactly as a stock layer would return them."""
         store.is_read_whole = True
         layout, first = store.layout, pieces[0].start if pieces else 0
-        shape = (store.batch_size, layout.heads, pieces[-1].end - first if pieces else 0)
+        num_rows = len(pieces[0].rows) if pieces and pieces[0].rows else store.batch_size
+        shape = (num_rows, layout.heads, pieces[-1].end - first if pieces else 0)
         keys = torch.empty((*shape, layout.key_width), dtype=layout.key_dtype, device=store.device)
         values = torch.empty((*shape, layout.value_width), dtype=layout.value_dtype, device=store.device)
         routes = self._route(store, pieces, 0)

@@ -45,7 +45,7 @@ class Conversation:
         if path.exists():
             cache.load(path)
         inputs = _inputs(model, ids)
-        if ids and not holds(model, cache, inputs["input_ids"]):
+        if ids and not holds(cache, inputs["input_ids"]):
             kvoffload.generate(model, **inputs, cache=cache, max_new_tokens=1, do_sample=False, num_beams=1)
             cache.save(path)
             text.note(f"Saved {len(ids):,} tokens to {path}")
@@ -96,7 +96,7 @@ class _Printer(TextStreamer):
         )
 
 
-def _inputs(model: Any, ids: list[int]) -> dict[str, torch.Tensor]:
+def _inputs(model: Any, ids: list[int]) -> dict[str, Any]:
     input_ids = torch.tensor([ids], dtype=torch.long, device="cpu" if model.device.type == "meta" else model.device)
     return {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
 

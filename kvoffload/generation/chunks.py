@@ -1,31 +1,40 @@
 """How many tokens of a prompt go through the model at once."""
 
 import torch
-from transformers import PreTrainedModel
 
 from device_maps.footprint import activation_bytes, chunk_tokens
 from device_maps.memory import free_bytes
-from device_maps.resolver import execution_devices
-from kvoffload.adapter.cache import BlockCache
+from device_maps.resolver import decoder_of, execution_devices
+from kvoffload.adapter import stock
+from kvoffload.adapter.contents import Contents
+from kvoffload.adapter.stage import least
 
-# Families with state besides plain KV that is right when several tokens follow a filled cache. Others, such as
-# Mamba and Jamba, are not. The model sweep checks every entry.
-_CHUNKS_ITS_STATE = frozenset([])
+# Whether several tokens may follow a filled cache cannot be seen from outside a model, so these two lists come from
+# the model sweep, which checks them. With plain KV they may, but for a few families.
+_NEVER_CONTINUES = ("git", "moshi", "prophetnet")
+# With other state they may not, as in Mamba and Jamba, unless the family is known to be right.
+_CONTINUES_ITS_STATE = frozenset(
+    """
+    bailing_hybrid bamba falcon_h1 granitemoehybrid inkling_text inkling2_loop_text inkling2_text kimi_linear
+    lara_mini lfm2 lfm2_moe lfm3 olmo_hybrid qwen3_5_moe_text qwen3_5_text qwen3_next zamba2 zaya
+    """.split()  # noqa: SIM905
+)
 
 
-def can_continue(model: PreTrainedModel, cache: BlockCache) -> bool:
+def can_continue(contents: Contents) -> bool:
     """Whether several tokens after a filled cache give what one pass over all of them does."""
-    config = model.config.get_text_config(decoder=True)
-    if not getattr(config, "is_causal", True):
-        return False
-    return cache._has_only_blocks() or config.model_type in _CHUNKS_ITS_STATE
+    config = contents.model.config.get_text_config(decoder=True)
+    is_right = contents.has_only_blocks or config.model_type in _CONTINUES_ITS_STATE
+    is_right = is_right and getattr(config, "is_causal", True) and config.model_type not in _NEVER_CONTINUES
+    return bool(least(contents.model, is_right))
 
 
-def chunk_size(model: PreTrainedModel, cache: BlockCache, batch_size: int, length: int) -> int:
+def chunk_size(contents: Contents, batch_size: int, length: int) -> int:
     """As many tokens as keep the activations within the memory that the cache leaves, and within its budget."""
-    devices = dict.fromkeys(execution_devices(model.get_decoder())) or [torch.device("cpu")]
-    limits = cache._tiers.ledger.limits
+    model, limits = contents.model, contents.ledger.limits
+    devices = dict.fromkeys(execution_devices(decoder_of(model))) or [torch.device("cpu")]
     rooms = [(free_bytes(device), limits.given(device) if limits else None) for device in devices]
+    rooms *= model._pp_stage.pp_size if stock.is_pipelined(model) else 1
     on_gpu = any(device.type != "cpu" for device in devices)
     token_bytes = activation_bytes(model.config, model.dtype.itemsize)
-    return chunk_tokens(rooms, token_bytes, length, batch_size, on_gpu=on_gpu)
+    return least(model, chunk_tokens(rooms, token_bytes, length, batch_size, on_gpu=on_gpu))

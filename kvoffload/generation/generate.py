@@ -4,13 +4,15 @@ from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import CompileConfig, PreTrainedModel
+from transformers.generation import GenerationMode
 
+from device_maps.resolver import decoder_of
+from kvoffload.adapter import stock
 from kvoffload.adapter.cache import BlockCache
 from kvoffload.adapter.caches import OffloadedCache
 from kvoffload.adapter.seq2seq import Seq2SeqCache
-from kvoffload.adapter.stock import pretrained_in
-from kvoffload.generation import chunks
+from kvoffload.generation import chunks, compiled, pipeline
 from kvoffload.generation.prefill import Prefill
 from kvoffload.store.limits import Budget
 
@@ -34,59 +36,59 @@ def generate(
         cache: A `ResidentCache` or `OffloadedCache` to use and keep. It remembers what it has read, so the next
             call computes only what follows the longest common prefix. Without it, nothing outlives the call.
         budget: The budget of the `OffloadedCache` that is made when `cache` is not given.
-        **generate_kwargs: As in `model.generate`. `prefill_chunk_size` overrides the automatic chunk size.
+        **generate_kwargs: As in `model.generate`. `prefill_chunk_size` overrides the automatic chunk size, and
+            `compile_config` compiles decoding layer by layer.
 
     Returns:
         What `model.generate` returns. Its `cache` field is set only if `cache` was given.
     """
     cache = _given_cache(cache, generate_kwargs.pop("past_key_values", None), budget)
-    pretrained = pretrained_in(model)
-    settings = _Settings(pretrained, generate_kwargs)
+    pretrained = stock.pretrained_in(model)
     prompt = _check_prompt(pretrained, inputs, generate_kwargs)
-    if settings["use_cache"] is False or generate_kwargs.get("cache_implementation") is not None:
+    if generate_kwargs.get("use_cache") is False or generate_kwargs.get("cache_implementation") is not None:
         raise ValueError("kvoffload.generate uses its own cache: leave out use_cache=False and cache_implementation.")
-    # These two may also come from the checkpoint's generation config.
-    generate_kwargs |= {"cache_implementation": None, "prefill_chunk_size": None}
+    config, _ = pretrained._prepare_generation_config(**{"generation_config": None} | generate_kwargs)
+    # What the checkpoint's generation config says about caches is about stock ones.
+    generate_kwargs |= {"use_cache": True, "cache_implementation": None, "prefill_chunk_size": None}
     if inputs is not None:
         generate_kwargs["inputs"] = inputs
 
     with ExitStack() as stack:
         remembers = cache is not None
         cache = cache if remembers else stack.enter_context(OffloadedCache(model, budget=budget))
+        contents = stack.enter_context(cache._steps.reserved(pretrained))
+        if stock.is_pipelined(pretrained):
+            stack.enter_context(pipeline.across_ranks(contents, config, generate_kwargs))
         if isinstance(cache, Seq2SeqCache) or prompt is None:
             cache.reset()
         elif _is_compiled(pretrained):
             cache.reset()
-            if chunks.can_continue(pretrained, cache) and prompt.ndim == 2:
-                size = chunks.chunk_size(pretrained, cache, *prompt.shape)
-                generate_kwargs["prefill_chunk_size"] = settings["prefill_chunk_size"] or size
+            if chunks.can_continue(contents) and "inputs_embeds" not in generate_kwargs:
+                size = config.prefill_chunk_size or chunks.chunk_size(contents, *prompt.shape)
+                generate_kwargs["prefill_chunk_size"] = size if size < prompt.shape[1] else None
         else:
-            drafts = generate_kwargs.get("assistant_model") is not None or settings["prompt_lookup_num_tokens"]
+            mode = config.get_generation_mode(generate_kwargs.get("assistant_model"))
+            hides_draft = mode == GenerationMode.ASSISTED_GENERATION and not pretrained._supports_logits_to_keep()
             prefill = Prefill(
-                pretrained,
                 cache,
                 remembers=remembers,
-                chunk_size=settings["prefill_chunk_size"],
-                new_tokens=settings["max_new_tokens"] or 0,
-                min_last=_LONGEST_DRAFT if drafts and not pretrained._supports_logits_to_keep() else 1,
+                chunk_size=config.prefill_chunk_size,
+                new_tokens=config.max_new_tokens or 0,
+                min_last=_LONGEST_DRAFT if hides_draft else 1,
             )
             stack.enter_context(prefill.installed())
+            if not config.disable_compile and (config.compile_config or _compiles_by_itself(pretrained, cache)):
+                stack.enter_context(compiled.by_layer(contents, config.compile_config or CompileConfig()))
+                generate_kwargs |= {"compile_config": None, "disable_compile": True}
         output = model.generate(cache=cache, **generate_kwargs)
     if not remembers and isinstance(output, dict) and "cache" in output:
         return type(output)(**{name: value for name, value in output.items() if name != "cache"})
     return output
 
 
-class _Settings:
-    """Generation settings, looked up where `model.generate` does."""
-
-    def __init__(self, model: PreTrainedModel, generate_kwargs: dict[str, Any]) -> None:
-        self._given = dict(generate_kwargs)
-        self._configs = generate_kwargs.get("generation_config"), model.generation_config
-
-    def __getitem__(self, name: str) -> Any:
-        values = [self._given.get(name), *(getattr(config, name, None) for config in self._configs)]
-        return next((value for value in values if value is not None), None)
+def _compiles_by_itself(model: PreTrainedModel, cache: BlockCache) -> bool:
+    """Whether `model.generate` would compile a model that spans GPUs, which then gets no CUDA graphs."""
+    return cache.is_compileable and len(set(getattr(model, "hf_device_map", {}).values())) > 1
 
 
 def _given_cache(cache: Any, past_key_values: Any, budget: Budget) -> Any:
@@ -116,5 +118,5 @@ def _check_prompt(model: PreTrainedModel, inputs: Tensor | None, generate_kwargs
 
 def _is_compiled(model: PreTrainedModel) -> bool:
     """Whether the user has compiled the whole forward pass, inside which our hooks do not run."""
-    modules = (model, model.base_model, model.get_decoder())
+    modules = (model, model.base_model, decoder_of(model))
     return any(m._compiled_call_impl is not None or hasattr(m.forward, "_torchdynamo_orig_callable") for m in modules)

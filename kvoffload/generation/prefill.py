@@ -5,15 +5,15 @@ merged and positions computed. This hook then leaves only the last tokens for th
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
-from kvoffload.adapter.cache import BlockCache, StepFilled
+from device_maps.resolver import decoder_of
+from kvoffload.adapter.cache import BlockCache
 from kvoffload.adapter.hooks import cache_in
 from kvoffload.generation import chunks, stages
 from kvoffload.generation.prompt import Prompt
@@ -31,38 +31,34 @@ _PROGRESS = {"desc": "Reading the prompt", "unit": "token", "delay": 1.0, "leave
 
 class Prefill:
     def __init__(
-        self,
-        model: PreTrainedModel,
-        cache: BlockCache,
-        *,
-        remembers: bool,
-        chunk_size: int | None,
-        new_tokens: int,
-        min_last: int,
+        self, cache: BlockCache, *, remembers: bool, chunk_size: int | None, new_tokens: int, min_last: int
     ) -> None:
         """`min_last` is how many of the last tokens' logits the caller may read."""
-        self._model, self._cache = model, cache
-        self._decoder = model.get_decoder()
+        self._cache, self._contents, self._steps = cache, cache._contents, cache._steps
+        self._decoder = decoder_of(self._contents.model)
         self._rope = VaryingRope(self._decoder)
-        self._reuse = Reuse(model, cache, self._rope) if remembers else None
+        self._reuse = Reuse(self._contents, self._rope) if remembers else None
         self._chunk_size, self._new_tokens, self._min_last = chunk_size, new_tokens, min_last
         self._logits_to_keep = 0
         self._is_feeding = False
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        with (
-            self._model.register_forward_pre_hook(self._before_model, with_kwargs=True),
-            self._decoder.register_forward_pre_hook(self._before_decoder, with_kwargs=True),
-        ):
-            self._cache._traits.appears_empty = True
+        contents = self._contents
+        with ExitStack() as hooks:
+            hooks.enter_context(contents.model.register_forward_pre_hook(self._before_model, with_kwargs=True))
+            if self._decoder is not contents.model:
+                hooks.enter_context(self._decoder.register_forward_pre_hook(self._before_decoder, with_kwargs=True))
+            if contents.transcript is None:
+                contents.rewind(0)
+            contents.traits.appears_empty = True
             try:
                 yield
             finally:
-                self._cache._traits.appears_empty = False
-                self._cache._expect(0, 0)
-                if self._reuse is not None:
-                    self._reuse.finish()
+                contents.traits.appears_empty = False
+                contents.expect(0, 0)
+                contents.forget_after(int(contents.length))
+                contents.stop_recording_past()
 
     def _is_ours(self, kwargs: dict[str, Any] | None) -> bool:
         return not torch.compiler.is_compiling() and cache_in(kwargs) is self._cache and not self._is_feeding
@@ -74,16 +70,16 @@ class Prefill:
     def _before_decoder(self, decoder: nn.Module, args: Any, kwargs: Any = None) -> Any:
         if not self._is_ours(kwargs):
             return None
-        if position := int(self._cache.get_seq_length()):
+        if position := int(self._contents.length):
             if self._reuse is not None:
                 self._reuse.note_step(position, Prompt(decoder, args, kwargs))
             return None
-        self._cache._traits.appears_empty = False
+        self._contents.traits.appears_empty = False
         prompt = Prompt(decoder, args, kwargs)
         answer = max(self._new_tokens - 1, 0)
-        self._cache._expect(prompt.length + min(answer, _EXPECTED_ANSWER), prompt.length + answer)
+        self._contents.expect(prompt.length + min(answer, _EXPECTED_ANSWER), prompt.length + answer)
         if not (prompt.is_divisible() and isinstance(self._logits_to_keep, int)):
-            self._cache._rewind(0)
+            self._contents.rewind(0)
             return None
         self._is_feeding = True
         try:
@@ -95,7 +91,7 @@ class Prefill:
         """Fills the cache with all but the last chunk, and returns the arguments for that one."""
         uncuttable = prompt.uncuttable()
         last_start = cut_before(prompt.length - max(self._logits_to_keep, self._min_last), uncuttable)
-        if not chunks.can_continue(self._model, self._cache):
+        if not chunks.can_continue(self._contents):
             last_start = 0
         shares_rows = prompt.batch_size > 1 and last_start >= _MIN_SHARED and not prompt.has_overlay
         marks = prompt.marks() if shares_rows or self._reuse is not None else None
@@ -103,23 +99,24 @@ class Prefill:
         phases.append(Phase(prompt.length, list(range(prompt.batch_size))))
 
         # `sources` says which of the cache's rows each row of the batch continues.
-        start, sources = 0, []
+        sources: list[int] = []
+        start = 0
         if self._reuse is not None and marks is not None:
             start, sources = self._reuse.match(marks, last_start, uncuttable)
-        self._cache._rewind(start)
+        self._contents.rewind(start)
         num_rows = len(phases[-2].rows) if len(phases) > 1 and phases[-2].end == last_start else prompt.batch_size
-        size = self._chunk_size or chunks.chunk_size(self._model, self._cache, num_rows, prompt.length)
+        size = self._chunk_size or chunks.chunk_size(self._contents, num_rows, prompt.length)
         *early, last = schedule(phases, start, last_start, size, uncuttable)
 
         def prepare(chunk: Chunk) -> dict[str, Any]:
             nonlocal sources
             rows = chunk.phase.rows
             if chunk.start:
-                self._cache._select_rows([sources[row] for row in rows])
+                self._contents.select_rows([sources[row] for row in rows])
             sources = [rows.index(leader) for leader in chunk.phase.leaders]
             if self._reuse is not None and marks is not None:
                 self._reuse.note_prompt(marks if len(rows) == len(marks) else marks[rows])
-            self._cache._steps.checkpoint()
+            self._steps.checkpoint()
             return prompt.part(chunk.start, chunk.end, rows, self._cache)
 
         if early:
@@ -129,17 +126,11 @@ class Prefill:
                 tqdm(total=prompt.length, initial=start, **_PROGRESS) as progress,
             ):
                 for chunk in early:
-                    self._fill(prepare(chunk))
+                    arguments = prepare(chunk)
+                    with self._contents.stopping_when_filled():
+                        self._decoder(**arguments)
                     progress.update(chunk.end - chunk.start)
         return prepare(last)
-
-    def _fill(self, arguments: dict[str, Any]) -> None:
-        self._cache._stops_when_filled = True
-        try:
-            with suppress(StepFilled):
-                self._decoder(**arguments)
-        finally:
-            self._cache._stops_when_filled = False
 
 
 def _shared_phases(marks: Tensor) -> list[Phase]:

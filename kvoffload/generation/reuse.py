@@ -4,10 +4,12 @@ from collections.abc import Container
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
+from device_maps.resolver import decoder_of
 from kvoffload.adapter.cache import BlockCache
+from kvoffload.adapter.contents import Contents
 from kvoffload.adapter.fingerprint import model_fingerprint, state_fingerprint
+from kvoffload.adapter.stage import least
 from kvoffload.generation.prompt import Prompt
 from kvoffload.generation.rope import VaryingRope
 from kvoffload.generation.schedule import cut_before
@@ -15,44 +17,46 @@ from kvoffload.store.transcript import Transcript
 
 
 class Reuse:
-    def __init__(self, model: PreTrainedModel, cache: BlockCache, rope: VaryingRope) -> None:
-        self._cache = cache
+    def __init__(self, contents: Contents, rope: VaryingRope) -> None:
+        self._contents = contents
         self._rope = rope
-        self._fingerprint = model_fingerprint(model) + state_fingerprint(model)
+        self._fingerprint = model_fingerprint(contents.model) + state_fingerprint(contents.model)
+        self._step: list[Tensor] = []
+        """The marks of the groups of rows that have taken the present step."""
 
     def match(self, marks: Tensor, most: int, uncuttable: Container[int]) -> tuple[int, list[int]]:
         """How many tokens of every row are cached, at most `most`, and the cached row that has them."""
-        transcript = self._cache._transcript
-        if transcript is None or transcript.context != self._context(marks.shape[1]):
-            return 0, []
-        lengths, rows = zip(*map(transcript.best_match, marks), strict=True)
-        length = cut_before(min(most, *lengths), uncuttable)
-        return (length, list(rows)) if self._cache._can_rewind(length) else (0, [])
+        contents, transcript = self._contents, self._contents.transcript
+        matches = [(0, 0)]
+        if transcript is not None and transcript.context == self.context(marks.shape[1]):
+            matches = list(map(transcript.best_match, marks))
+        length = least(contents.model, cut_before(min(most, *(length for length, _ in matches)), uncuttable))
+        return (length, [row for _, row in matches]) if least(contents.model, contents.can_rewind(length)) else (0, [])
 
     def note_prompt(self, marks: Tensor) -> None:
-        """Notes the rows' whole prompts ahead of their KV. `finish` drops what was not computed."""
-        context = self._context(marks.shape[1])
-        self._cache._transcript = None if context is None else Transcript(marks, context)
+        """Notes the rows' whole prompts ahead of their KV. What is not computed in the end must be forgotten."""
+        context = self.context(marks.shape[1])
+        self._contents.transcript = None if context is None else Transcript(marks, context)
 
     def note_step(self, position: int, step: Prompt) -> None:
-        transcript = self._cache._transcript
+        transcript = self._contents.transcript
         if transcript is None or transcript.length != position or not step.is_divisible(position):
             return
-        if transcript.context == self._context(position + step.length):
-            self._cache._transcript = transcript.extended(step.marks(position))
+        self._step.append(step.marks(position))
+        if sum(map(len, self._step)) == len(transcript.marks):
+            if transcript.context == self.context(position + step.length):
+                self._contents.transcript = transcript.extended(torch.cat(self._step))
+            self._step = []
 
-    def finish(self) -> None:
-        if self._cache._transcript is not None:
-            self._cache._transcript = self._cache._transcript.truncated(int(self._cache.get_seq_length()))
-
-    def _context(self, length: int) -> str | None:
+    def context(self, length: int) -> str | None:
         regime = self._rope.regime(length)
         return None if regime is None else self._fingerprint + regime
 
 
-def holds(model: PreTrainedModel, cache: BlockCache, ids: Tensor) -> bool:
-    """Whether `cache` has the KV of exactly these token ids, for the model as it is now."""
-    transcript = cache._transcript
-    if transcript is None or not torch.equal(transcript.marks[..., 0], ids.cpu()):
-        return False
-    return transcript.context == Reuse(model, cache, VaryingRope(model.get_decoder()))._context(ids.shape[1])
+def holds(cache: BlockCache, ids: Tensor) -> bool:
+    """Whether `cache` has the KV of exactly these token ids on every rank, for the model as it is now."""
+    contents = cache._contents
+    transcript, reuse = contents.transcript, Reuse(contents, VaryingRope(decoder_of(contents.model)))
+    has_ids = transcript is not None and torch.equal(transcript.marks[..., 0], ids.cpu())
+    is_current = transcript is not None and transcript.context == reuse.context(ids.shape[1])
+    return bool(least(contents.model, has_ids and is_current))

@@ -13,7 +13,7 @@ from kvoffload.adapter.fingerprint import has_varying_rope
 
 class VaryingRope:
     def __init__(self, decoder: nn.Module) -> None:
-        self._modules = [module for module in decoder.modules() if has_varying_rope(module)]
+        self._modules: list[Any] = [module for module in decoder.modules() if has_varying_rope(module)]
 
     def regime(self, length: int) -> str | None:
         """Equal for two lengths at which the frequencies are; `None` where they depend on earlier calls too."""

@@ -11,7 +11,6 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from accelerate.hooks import remove_hook_from_module
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
@@ -65,13 +64,22 @@ class _Relay:
         return not torch.compiler.is_compiling() and threading.get_ident() == self._thread
 
 
+def without_hooks(module: nn.Module) -> nn.Module:
+    """A module with the same weights, whose parts do not move their arguments as accelerate makes them."""
+    if not any("_hf_hook" in vars(part) for part in module.modules()):
+        return module
+    replica = copy.copy(module)
+    for name in ("_hf_hook", "_old_forward", "forward"):
+        vars(replica).pop(name, None)
+    replica._modules = {name: child and without_hooks(child) for name, child in module._modules.items()}
+    return replica
+
+
 def _rotate_on(device: Any, decoder: nn.Module, stack: ExitStack) -> None:
     """Automatic maps put the rotary embedding on the last GPU, which the first would then wait for."""
     for name, module in list(decoder.named_children()):
         if "RotaryEmbedding" in type(module).__name__ and any(b.device != device for b in module.buffers()):
-            replica = copy.copy(module)
-            replica._buffers = {key: buffer.to(device) for key, buffer in module._buffers.items()}
-            remove_hook_from_module(replica)
-            vars(replica).pop("forward", None)
+            replica = copy.copy(without_hooks(module))
+            replica._buffers = {key: buffer.to(device) for key, buffer in module.named_buffers(recurse=False)}
             stack.callback(setattr, decoder, name, module)
             setattr(decoder, name, replica)

@@ -90,7 +90,7 @@ class Ledger:
         allocated = self.staging.get(device, 0) // NUM_SLOTS
         if allocated >= token_bytes:
             return allocated
-        size = placement.slot_bytes(self.limit(device, holder), token_bytes)
+        size = placement.slot_bytes(self.limit(device, holder) - self._other_bytes(device), token_bytes)
         pinned = device == CPU != holder.device
         return (
             max(placement.power_of_two_above(size) // 2, placement.power_of_two_above(token_bytes)) if pinned else size

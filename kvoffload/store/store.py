@@ -21,6 +21,11 @@ _REORDERED_TOKENS = 256
 _NO_LAYOUT = Layout(0, 0, 0, torch.float32, torch.float32)
 
 
+def window_start(window: int | None, position: int) -> int:
+    """The first position that a query at `position` sees."""
+    return 0 if window is None else max(0, position - window + 1)
+
+
 class Store:
     def __init__(self, index: int, tiers: Tiers, window: int | None = None) -> None:
         self.index = index
@@ -72,8 +77,7 @@ class Store:
         return sum(segment.buffer.nbytes for segment in self.segments if segment.tier is Tier.DEVICE)
 
     def window_start(self, position: int) -> int:
-        """The first position that a query at `position` sees."""
-        return 0 if self.window is None else max(0, position - self.window + 1)
+        return window_start(self.window, position)
 
     def pieces(self, first: int = 0) -> list[Piece]:
         return [segment.piece(first) for segment in self.segments if segment.start < segment.end > first]
@@ -96,6 +100,16 @@ class Store:
         self._forget_before(kept)
         self.extend(pieces[-1].between(kept, position + count))
         return pieces
+
+    def append_rows(self, keys: Tensor, values: Tensor, rows: slice) -> list[Piece]:
+        """One token for some rows. The first rows make its slot for all, and the others must follow in order."""
+        if rows.start:
+            pieces = self.pieces(self.window_start(self.length - 1))
+            pack(keys, values, out=pieces[-1].records[-1:, rows])
+        else:
+            other_rows = (0, 0, 0, 0, 0, 0, 0, self.batch_size - rows.stop)
+            pieces = self.append(*(torch.nn.functional.pad(states, other_rows) for states in (keys, values)))
+        return [piece._replace(rows=(piece.rows or tuple(range(self.batch_size)))[rows]) for piece in pieces]
 
     def extend(self, piece: Piece) -> None:
         """Stores records that are on the layer's device, wherever there is room."""

@@ -32,7 +32,12 @@ def _histc(values, *args, **kwargs):
     return aten.histc(values.double(), *args, **kwargs).to(values.dtype)
 
 
-CUDA_ONLY_OPS = ATTENTION_OPS | {aten.histc: _histc}
+def _mm(left, right, out_dtype=None, **kwargs):
+    """Only CUDA's takes an `out_dtype`."""
+    return aten.mm(left.to(out_dtype or left.dtype), right.to(out_dtype or right.dtype), **kwargs)
+
+
+CUDA_ONLY_OPS = ATTENTION_OPS | {aten.histc: _histc, aten.mm: _mm}
 
 
 class OpFacts:
