@@ -60,6 +60,7 @@ _FAMILIES = {
         "mamba_d_state": 4,
         "mamba_chunk_size": 16,
     },
+    "bamba": {"attn_layer_indices": [1, 3], "mamba_n_heads": 8, "mamba_d_state": 4, "mamba_chunk_size": 16},
     "deepseek_v3": {
         "num_key_value_heads": 4,
         "head_dim": 8,

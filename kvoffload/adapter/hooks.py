@@ -26,8 +26,9 @@ class _Hooks(ExitStack):
         super().__init__()
         self.num_caches = 0
         self.routes_layers = False
-        self.enter_context(model.register_forward_pre_hook(_before_step, with_kwargs=True))
-        self.enter_context(model.register_forward_hook(_after_step, with_kwargs=True, always_call=True))
+        if _before_step not in model._forward_pre_hooks.values():  # A copy of a hooked model has them already.
+            self.enter_context(model.register_forward_pre_hook(_before_step, with_kwargs=True))
+            self.enter_context(model.register_forward_hook(_after_step, with_kwargs=True, always_call=True))
         if hasattr(model, "prepare_inputs_for_generation") and not model.config.is_encoder_decoder:
             self.wrap(model, "prepare_inputs_for_generation", _prepare_inputs)
         if stock.is_pipelined(model):

@@ -24,6 +24,8 @@ _LAYERS: "WeakValueDictionary[int, BlockLayer]" = WeakValueDictionary()
 # `torch.library.custom_op` adds tens of microseconds to each call, and there is one per layer and token.
 _LIBRARY = torch.library.Library("kvoffload", "DEF")
 _LIBRARY.define("length(Tensor handle) -> Tensor", tags=torch.Tag.cudagraph_unsafe)
+# An op, because Inductor would inline a plain read into kernels that run after the counter has moved on.
+_LIBRARY.define("counted_length(Tensor counter) -> Tensor")
 _LIBRARY.define(
     "attend(Tensor(a!) handle, Tensor query, Tensor keys, Tensor values, Tensor? mask, Tensor? sinks, "
     "float scale, float? softcap, bool append) -> Tensor",
@@ -43,7 +45,7 @@ def new_handle(layer: "BlockLayer") -> Tensor:
 def length(layer: "BlockLayer") -> Tensor:
     """The layer's length as a tensor, so that a graph does not depend on its value."""
     if (counter := layer.counter()) is not None:
-        return counter[0].long()
+        return torch.ops.kvoffload.counted_length(counter)
     return torch.ops.kvoffload.length(layer.handle)
 
 
@@ -68,7 +70,14 @@ def attend(
 
 @torch.library.impl(_LIBRARY, "length", "CompositeExplicitAutograd")
 def _length(handle: Tensor) -> Tensor:
-    return torch.tensor(_LAYERS[int(handle)].get_seq_length(), device="cpu")
+    layer = _LAYERS[int(handle)]
+    _refuse_capture(layer, layer.store.device)
+    return torch.tensor(layer.get_seq_length(), device="cpu")
+
+
+@torch.library.impl(_LIBRARY, "counted_length", "CompositeExplicitAutograd")
+def _counted_length(counter: Tensor) -> Tensor:
+    return counter[0].long()
 
 
 @torch.library.impl(_LIBRARY, "attend", "CompositeExplicitAutograd")
@@ -84,12 +93,7 @@ def _attend(
     append: bool,
 ) -> Tensor:
     layer = _LAYERS[int(handle)]
-    if is_capturing(query.device):
-        raise KVOffloadError(
-            f"Layer {layer.store.index} cannot be captured in a plain CUDA graph. That needs "
-            "ResidentCache(max_cache_len=...), an eager prefill first, one token a step, and attention without "
-            "a sliding window, soft-capping or sinks. torch.compile(mode='reduce-overhead') has no such limits."
-        )
+    _refuse_capture(layer, query.device)
     pieces = layer.step(keys, values, append=append)
     if mask is None or mask.ndim == 2:
         return layer.attend(pieces, query, Scoring(scale, layer.sliding_window, softcap, mask, sinks))
@@ -103,6 +107,15 @@ def _attend(
 _LIBRARY.impl("attend_counted", counted.append_and_attend, "CompositeExplicitAutograd")
 
 
+def _refuse_capture(layer: "BlockLayer", device: torch.device) -> None:
+    if is_capturing(device):
+        raise KVOffloadError(
+            f"Layer {layer.store.index} cannot be captured in a plain CUDA graph. That needs "
+            "ResidentCache(max_cache_len=...), an eager prefill first, one token a step, and attention without "
+            "a sliding window, soft-capping or sinks. torch.compile(mode='reduce-overhead') has no such limits."
+        )
+
+
 def _output_like(query: Tensor, values: Tensor) -> Tensor:
     batch_size, heads, num_queries, _ = query.shape
     return values.new_empty((batch_size, num_queries, heads, values.shape[3]))
@@ -111,6 +124,11 @@ def _output_like(query: Tensor, values: Tensor) -> Tensor:
 @torch.library.register_fake("kvoffload::length", lib=_LIBRARY)
 def _(handle: Tensor) -> Tensor:
     return torch.empty_like(handle)
+
+
+@torch.library.register_fake("kvoffload::counted_length", lib=_LIBRARY)
+def _(counter: Tensor) -> Tensor:
+    return counter.new_empty((), dtype=torch.int64)
 
 
 @torch.library.register_fake("kvoffload::attend", lib=_LIBRARY)

@@ -11,6 +11,7 @@ from device_maps.errors import KVOffloadError
 from kvoffload.adapter import stock
 from kvoffload.adapter.contents import Contents
 from kvoffload.adapter.layer import another_model
+from kvoffload.transfer.link import is_capturing
 
 INTERRUPTED = "An earlier step on this cache was interrupted and cannot be undone. Call reset() before using it again."
 
@@ -28,6 +29,8 @@ class Steps:
 
     def begin(self, model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._check(model)
+        if self.contents.blocks and is_capturing(self.contents.blocks[0].store.device):
+            return  # Nothing runs now, and no length can be read.
         if not model.config.is_encoder_decoder:
             self._check_tokens(args, kwargs)
         if not self._lock.acquire(blocking=False):
@@ -51,7 +54,7 @@ class Steps:
 
     def checkpoint(self) -> None:
         """Makes the present state the one that a failure goes back to."""
-        self._lengths = [layer.store.length for layer in self.contents.blocks]
+        self._lengths = self._current_lengths()
         self._announced = self.contents.traits.announced
 
     def end(self, *, succeeded: bool) -> None:
@@ -66,6 +69,11 @@ class Steps:
     def forget(self) -> None:
         self._thread = None
         self._lock = threading.Lock()
+
+    def _current_lengths(self) -> list[int]:
+        # Graphs run all layers alike, so one counter is read and not one for each layer.
+        stores = [layer.store for layer in self.contents.blocks]
+        return [self.contents.length if store.is_behind else store.length for store in stores]
 
     def _check(self, model: PreTrainedModel) -> None:
         traits = self.contents.traits
@@ -97,7 +105,7 @@ class Steps:
     def _undo(self) -> None:
         traits, stores = self.contents.traits, [layer.store for layer in self.contents.blocks]
         has_begun = traits.announced is not self._announced or not stores
-        if not has_begun and self._lengths == [store.length for store in stores]:
+        if not has_begun and self._lengths == self._current_lengths():
             return
         traits.refusal = INTERRUPTED
         self.contents.tiers.settle()

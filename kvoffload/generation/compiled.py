@@ -22,7 +22,7 @@ _COMPILED: "weakref.WeakKeyDictionary[PreTrainedModel, dict[str, Callable[..., A
 
 @contextmanager
 def by_layer(contents: Contents, config: CompileConfig) -> Iterator[None]:
-    model = contents.model
+    model, module_ids = contents.model, contents.traits.module_ids
     layers = decoder_layers(decoder_of(model))
     is_compileable = getattr(getattr(model, "hf_quantizer", None), "is_compileable", True)
     if is_compileable and len(layers) == len(contents.layers):
@@ -31,7 +31,7 @@ def by_layer(contents: Contents, config: CompileConfig) -> Iterator[None]:
     try:
         yield
     finally:
-        contents.run_layer = None
+        contents.run_layer, contents.traits.module_ids = None, module_ids
 
 
 class _OneLayer:
@@ -79,7 +79,9 @@ class _Runner:
         if layer not in self._calls:
             is_loaded = not any(weight.is_meta for weight in layer.parameters())
             function = self._function(f"{cached.device} {cached.sliding_window} {self._config}")
-            self._calls[layer] = (function, without_hooks(layer), _OneLayer(cached)) if is_loaded else None
+            module = without_hooks(layer)
+            cached.traits.module_ids |= frozenset(map(id, module.modules()))
+            self._calls[layer] = (function, module, _OneLayer(cached)) if is_loaded else None
         return self._calls[layer]
 
     def _function(self, key: str) -> Callable[..., Any]:

@@ -74,8 +74,9 @@ def _decode(
     sampler = Sampler(stage.channel, input_ids, logits_processor, stopping_criteria, generation_config, streamer)
     stage.shares_logits = False
     try:
-        sampler.choose(batch, model._prefill(input_ids, generation_config, model_kwargs).logits)
+        logits = model._prefill(input_ids, generation_config, model_kwargs).logits
         groups = _groups(stage, contents, len(input_ids), logits_processor)
+        sampler.choose(batch, logits)
         lengths = range(input_ids.shape[1] + 1, stopping_criteria.max_length)
         for length, rows in ((length, rows) for length in lengths for rows in groups):
             ids = sampler.ids_of(rows, length)

@@ -49,6 +49,7 @@ class Prefill:
             hooks.enter_context(contents.model.register_forward_pre_hook(self._before_model, with_kwargs=True))
             if self._decoder is not contents.model:
                 hooks.enter_context(self._decoder.register_forward_pre_hook(self._before_decoder, with_kwargs=True))
+            hooks.enter_context(stages.overlapped(self._decoder))
             if contents.transcript is None:
                 contents.rewind(0)
             contents.traits.appears_empty = True
@@ -122,7 +123,6 @@ class Prefill:
         if early:
             with (
                 self._rope.reaching(prompt.last_position()),
-                stages.overlapped(self._decoder),
                 tqdm(total=prompt.length, initial=start, **_PROGRESS) as progress,
             ):
                 for chunk in early:

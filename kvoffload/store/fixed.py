@@ -34,8 +34,12 @@ class FixedStore(Store):
         self.graph_has_run = self.is_captured = False
         super().release()
 
+    @property
+    def is_behind(self) -> bool:
+        return self.graph_has_run or self.is_captured
+
     def catch_up(self) -> None:
-        if self.counter is None or not (self.graph_has_run or self.is_captured):
+        if self.counter is None or not self.is_behind:
             return
         self.graph_has_run = False
         counted = int(self.counter)

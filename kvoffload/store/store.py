@@ -50,8 +50,13 @@ class Store:
         """Clears the store and frees all that it holds."""
         self.clear()
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether a graph may have appended tokens that `length` does not count."""
+        return False
+
     def catch_up(self) -> None:
-        """Learns of tokens that a graph has appended behind Python's back."""
+        """Makes `length` count them."""
 
     @property
     def record_shape(self) -> tuple[int, int, int]:

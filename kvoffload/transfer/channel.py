@@ -36,15 +36,15 @@ class Channel:
         self._group = group
         self._has_nccl = "nccl" in dist.get_backend(group)
         self._own: Any = None
-        self._times_opened = 0
         self._sending: dict[int, deque[tuple[Any, Tensor]]] = defaultdict(deque)
 
     @contextmanager
     def open(self) -> Iterator[None]:
         """All messages go inside this. After a failure, the next use connects again."""
         if self._own is None:
-            self._times_opened += 1
-            store = dist.PrefixStore(f"kvoffload/{self._times_opened}", self._group.get_group_store())
+            store = self._group.get_group_store()
+            # A new prefix each time, since the addresses of earlier connections stay in the store.
+            store = dist.PrefixStore(f"kvoffload/{store.add(f'kvoffload/opened/{self.rank}', 1)}", store)
             self._own = dist.ProcessGroupGloo(store, self.rank, self.size, dist.default_pg_timeout)
         try:
             yield

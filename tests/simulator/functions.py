@@ -70,6 +70,13 @@ def _new_tensor(_machine, tensor, data, **options):
     return tensor.new_tensor(data, **{"device": tensor.device} | options)
 
 
+def _tensor(_machine, data, *args, **options):
+    """torch reads the scalars of a list with dispatch switched off."""
+    if isinstance(data, list):
+        data = [item.item() if isinstance(item, DeviceTensor) else item for item in data]
+    return torch.tensor(data, *args, **options)
+
+
 def _is_pinned(_machine, tensor, device=None):
     return tensor.is_cpu and block_of(tensor) is not None
 
@@ -109,6 +116,7 @@ def _set_data(_machine, tensor, value):
 
 HANDLERS = {
     torch.device: _device,
+    torch.tensor: _tensor,
     torch.nn.functional.scaled_dot_product_attention: scaled_dot_product_attention,
     Tensor.cuda: _cuda,
     Tensor.new_tensor: _new_tensor,

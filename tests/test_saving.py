@@ -1,0 +1,195 @@
+"""Saved caches: they load anywhere, and a bad file or a bad moment loses nothing."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from transformers import AutoModelForCausalLM
+
+from kvoffload import BudgetError, KVOffloadError, OffloadedCache, ResidentCache
+from kvoffload.adapter import saving
+from tests.models import (
+    as_prompt,
+    assert_same,
+    count_tokens,
+    followed_by,
+    offloading,
+    on_gpus,
+    prompt,
+    run,
+    tiny_model,
+    to_gpu,
+)
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
+
+
+def filled(model, length=60, seed=0):
+    cache = OffloadedCache(model)
+    run(offloading(model), prompt(length, seed=seed), 1, cache=cache)
+    return cache
+
+
+def in_another_process(program, *arguments):
+    prelude = "import os, sys, torch, kvoffload\nfrom tests.models import *\ntorch.set_grad_enabled(False)\n"
+    return subprocess.run([sys.executable, "-c", prelude + program, *map(str, arguments)], cwd=ROOT).returncode
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gemma4_text", "qwen3_5_text", "falcon_h1", "deepseek_v3"])
+def test_saved_from_gpus_and_loaded_on_other_devices(gpus, family, tmp_path):
+    reference, inputs, path = tiny_model(family), prompt(90, (0, 6)), tmp_path / "kv"
+    model = on_gpus(reference, gpus(1))
+    cache = OffloadedCache(model, budget={0: 60_000, "cpu": 16_384}, offload_folder=tmp_path)
+    answer = run(offloading(model), to_gpu(inputs), 3, cache=cache).sequences[:, 90:].cpu()
+    assert cache.stats().downloaded_bytes
+    cache.save(path)
+    turn = followed_by(followed_by(inputs, as_prompt(answer)), prompt(9, (0, 0), seed=1))
+    expected = run(reference.generate, turn, 3)
+    for target, make in [(reference, ResidentCache), (model, lambda model: OffloadedCache(model, budget=70_000))]:
+        counts, loaded = count_tokens(target), make(target).load(path)
+        moved = {name: tensor.to(target.device) for name, tensor in turn.items()}
+        assert_same(run(offloading(target), moved, 3, cache=loaded), expected)
+        assert counts[0] == 2 * 10
+
+
+def test_a_file_from_another_process_loads_onto_two_gpus_within_the_budget(machine, tmp_path):
+    program = """
+model = tiny_model()
+cache = kvoffload.ResidentCache(model)
+run(offloading(model), prompt(300), 1, cache=cache)
+cache.save(sys.argv[1])
+"""
+    assert in_another_process(program, tmp_path / "kv") == 0
+    inputs = followed_by(prompt(300), prompt(5, seed=1))
+    model = on_gpus(tiny_model(), [0, 1])
+    cache, counts = OffloadedCache(model, budget=30_000).load(tmp_path / "kv"), count_tokens(model)
+    assert max(cache.stats().device_bytes.values()) <= 30_000
+    assert [layer.device.index for layer in cache.layers] == [0, 0, 1, 1]
+    assert_same(run(offloading(model), to_gpu(inputs), cache=cache), run(tiny_model().generate, inputs))
+    assert counts[0] == 5
+
+
+def test_the_safetensors_library_reads_the_file(tmp_path):
+    cache = filled(tiny_model())
+    cache.save(tmp_path / "kv")
+    with safe_open(tmp_path / "kv", "pt") as file:
+        assert (file.metadata()["format"], file.metadata()["version"]) == ("kvoffload", "1")
+        assert torch.equal(file.get_tensor("token_ids"), prompt(60)["input_ids"])
+        assert torch.equal(file.get_tensor("layers.2.records")[..., :16].permute(1, 2, 0, 3), cache.layers[2].keys)
+    assert (tmp_path / "kv").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("kv_dtype", [None, "int8"])
+def test_a_file_of_version_1_opens_whole(kv_dtype):
+    model = AutoModelForCausalLM.from_pretrained(FIXTURES / "model")
+    path = FIXTURES / f"version1-{kv_dtype or 'exact'}.safetensors"
+    with safe_open(path, "pt") as file:
+        inputs = as_prompt(torch.cat((file.get_tensor("token_ids"), torch.tensor([[5, 6]])), dim=1))
+    expected, counts = run(model.generate, inputs, 1), count_tokens(model)
+    cache = OffloadedCache(model, kv_dtype=kv_dtype).load(path)
+    assert_same(run(offloading(model), inputs, 1, cache=cache), expected, 2e-2 if kv_dtype else 2e-4)
+    assert counts == [2]
+
+
+def flipped(data, position):
+    return data[:position] + bytes([data[position] ^ 4]) + data[position + 1 :]
+
+
+DAMAGE = {
+    "empty": lambda data: b"",
+    "text": lambda data: b"A shopping list, not a cache.",
+    "cut_in_the_header": lambda data: data[:100],
+    "cut_in_the_data": lambda data: data[:-1000],
+    "longer": lambda data: data + b"\0",
+    "flipped_length": lambda data: flipped(data, 3),
+    "flipped_shape": lambda data: flipped(data, data.index(b'"shape": [') + 10),
+    "flipped_data": lambda data: flipped(data, len(data) // 2),
+}
+
+
+@pytest.mark.parametrize("fault", [*DAMAGE, "missing", "fine_tune", "dtype", "newer", "int8", "too_long"])
+def test_a_bad_file_is_refused_and_the_cache_is_intact(fault, tmp_path, monkeypatch):
+    model, path = tiny_model(), tmp_path / "kv"
+    other = tiny_model(dtype=torch.bfloat16 if fault == "dtype" else torch.float32)
+    if fault == "fine_tune":
+        other.model.layers[3].mlp.up_proj.weight[7, 7] += 1e-3
+    source = OffloadedCache(other, kv_dtype="int8" if fault == "int8" else None)
+    run(offloading(other), prompt(900 if fault == "too_long" else 80, seed=1), 1, cache=source)
+    with monkeypatch.context() as patch:
+        patch.setattr(saving, "VERSION", 2 if fault == "newer" else 1)
+        source.save(path)
+    if fault in DAMAGE:
+        path.write_bytes(DAMAGE[fault](path.read_bytes()))
+    if fault == "missing":
+        path.unlink()
+    causes = {"missing": "No such file", "newer": "version 2", "int8": "8-bit", "too_long": "900 tokens need"}
+    cache = OffloadedCache(model, budget=400_000)
+    run(offloading(model), prompt(60), 1, cache=cache)
+    with pytest.raises(KVOffloadError, match="damaged" if fault in DAMAGE else causes.get(fault, "another model")):
+        cache.load(path)
+    counts = count_tokens(model)
+    assert_same(run(offloading(model), prompt(60), cache=cache), run(tiny_model().generate, prompt(60)))
+    assert counts[0] == 1
+
+
+@pytest.fixture
+def small_disk():
+    """Writes past 100 kB of a file fail, as on a full disk."""
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    class Disk:
+        def __enter__(self):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+
+        def __exit__(self, *error):
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    return Disk()
+
+
+def test_a_full_disk_leaves_the_earlier_file_and_the_cache(tmp_path, small_disk):
+    model, path = tiny_model(), tmp_path / "kv"
+    filled(model).save(path)
+    earlier, cache = path.read_bytes(), filled(model, 300)
+    with pytest.raises(KVOffloadError, match="Cannot save to"), small_disk:
+        cache.save(path)
+    assert (path.read_bytes(), os.listdir(tmp_path)) == (earlier, ["kv"])
+    assert_same(run(offloading(model), prompt(300), cache=cache), run(model.generate, prompt(300)))
+
+
+def test_a_full_disk_under_the_offload_folder_leaves_the_cache(tmp_path, small_disk):
+    model, ids = tiny_model(), prompt(400)["input_ids"]
+    cache = OffloadedCache(model, budget=40_000, offload_folder=tmp_path)
+    model(ids[:, :50], cache=cache)
+    with pytest.raises(BudgetError, match="Free some space"), small_disk:
+        model(ids[:, 50:], cache=cache)
+    assert cache.get_seq_length() == 50
+    assert_same(run(model.generate, as_prompt(ids), cache=cache), run(model.generate, as_prompt(ids)))
+
+
+def test_a_kill_during_save_leaves_the_earlier_file(tmp_path):
+    program = """
+import zlib
+model = tiny_model()
+cache, crc32, parts = kvoffload.ResidentCache(model), zlib.crc32, iter(range(99))
+model(prompt(200)["input_ids"], cache=cache)
+zlib.crc32 = lambda *args: os.kill(os.getpid(), 9) if next(parts) == 3 else crc32(*args)
+cache.save(sys.argv[1])
+"""
+    model = tiny_model()
+    filled(model).save(tmp_path / "kv")
+    assert in_another_process(program, tmp_path / "kv") == -signal.SIGKILL
+    assert ResidentCache(model).load(tmp_path / "kv").get_seq_length() == 60
+
+
+def test_an_empty_cache_round_trips(tmp_path):
+    model = tiny_model()
+    ResidentCache(model).save(tmp_path / "kv")
+    assert filled(model).load(tmp_path / "kv").get_seq_length() == 0
