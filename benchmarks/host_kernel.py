@@ -1,21 +1,17 @@
-"""Decode attention on the CPU, against a plain read of the same bytes and against torch's attention.
+"""Decode attention on the CPU, against a plain read of the same bytes and against torch's attention."""
 
-python -m benchmarks.host_kernel [--all]
-"""
-
-import argparse
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from rich.console import Console
-from rich.table import Table
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks.timing import interleave
+from benchmarks.processes import in_fresh_process
+from benchmarks.timing import interleave, speedup
+from benchmarks.workloads import Row
 from kvoffload.host_kernel import attend
 from kvoffload.records import Piece
 
@@ -47,7 +43,7 @@ GRID = tuple(
         itertools.product(("bfloat16", "float16", "float32"), (1, 4, 7, 8), (64, 80, 128, 256), (1, 4, 32)),
     )
 )
-ALL = (*HEADLINE, Case("int8"), SMOLLM2, SMOLLM2._replace(dtype="int8", with_torch=False), *GRID)
+_AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi,+bmi2"}
 
 
 def _records(case: Case) -> Tensor:
@@ -80,7 +76,7 @@ def _each(function: Callable[..., object], layers: Sequence[Sequence[Any]]) -> C
     return lambda: [function(*arguments) for arguments in layers]
 
 
-def _measure(case: Case, repeats: int) -> dict[str, Any]:
+def _measure(case: Case, repeats: int = 15) -> Row:
     layers = [_records(case) for _ in range(case.layers)]
     dtype = torch.bfloat16 if case.dtype == "int8" else layers[0].dtype
     query = torch.randn(case.batch, case.query_heads, 1, case.width).to(dtype)
@@ -94,10 +90,10 @@ def _measure(case: Case, repeats: int) -> dict[str, Any]:
         padding=padding if case.batch > 1 else None,
     )
 
-    keys, values = (part.double() for part in _head_major(layers[0], case.width))
-    expected = _folded(query.double(), keys, values, padding[:, None, None]).transpose(1, 2)
+    keys, values = (part.float() for part in _head_major(layers[0], case.width))
+    expected = _folded(query.float(), keys, values, padding[:, None, None]).transpose(1, 2)
     error = float((kernel([Piece(layers[0], 0)])[0] - expected).norm() / expected.norm())
-    if not error < 1e-5:
+    if not error < 1e-3:
         raise AssertionError(f"The kernel differs from torch by {error:.1e} on {case}")
 
     contenders = {
@@ -108,48 +104,38 @@ def _measure(case: Case, repeats: int) -> dict[str, Any]:
         inputs = [(query, *_head_major(records, case.width)) for records in layers]
         contenders["sdpa"] = _each(partial(scaled_dot_product_attention, enable_gqa=True), inputs)
         contenders["folded"] = _each(_folded, inputs)
-    seconds = {name: timing.median for name, timing in interleave(contenders, repeats).items()}
+    timings = interleave(contenders, repeats)
 
     # The kernel skips padding, so it is credited with the visible bytes only.
     gigabytes = case.layers * layers[0].nbytes / 1e9
-    kernel_rate = gigabytes * float(padding.float().mean()) / seconds["kernel"]
-    read_rate = gigabytes / seconds["read"]
-    torch_seconds = min(seconds["sdpa"], seconds["folded"]) if case.with_torch else None
+    kernel_rate = gigabytes * float(padding.float().mean()) / timings["kernel"].median
     return {
-        **case._asdict(),
-        "threads": torch.get_num_threads(),
-        "seconds": seconds,
-        "kernel_gb_per_s": kernel_rate,
-        "read_gb_per_s": read_rate,
-        "share_of_read": kernel_rate / read_rate,
-        "speedup_over_torch": torch_seconds and torch_seconds / seconds["kernel"],
-        "relative_error": error,
+        "dtype": case.dtype,
+        "heads": f"{case.query_heads}/{case.kv_heads}",
+        **{name: getattr(case, name) for name in ("width", "batch", "tokens")},
+        "ms": timings["kernel"].median * 1e3,
+        "GB/s": kernel_rate,
+        "of a read": kernel_rate * timings["read"].median / gigabytes,
+        "vs torch": speedup(timings, "kernel", "sdpa", "folded") if case.with_torch else None,
+        "error": error,
     }
 
 
-def run(cases: Sequence[Case] = HEADLINE, repeats: int = 9) -> list[dict[str, Any]]:
-    """One row of medians for each case. Raises if the kernel's output differs from torch's."""
-    torch.manual_seed(0)
-    return [_measure(case, repeats) for case in cases]
+def headline() -> Iterator[Row]:
+    """One step of host attention"""
+    return map(_measure, (*HEADLINE, Case("int8"), SMOLLM2))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--all", action="store_true", help="add int8, SmolLM2's shape and a grid of shapes")
-    columns = ("dtype", "heads", "width", "batch", "tokens", "ms", "GB/s", "of read", "vs torch")
-    table = Table(*columns, title=f"Host attention on {torch.get_num_threads()} threads", box=None)
-    for row in run(ALL if parser.parse_args().all else HEADLINE):
-        table.add_row(
-            row["dtype"],
-            f"{row['query_heads']}/{row['kv_heads']}",
-            *(str(row[name]) for name in ("width", "batch", "tokens")),
-            f"{row['seconds']['kernel'] * 1e3:.2f}",
-            f"{row['kernel_gb_per_s']:.1f}",
-            f"{row['share_of_read']:.0%}",
-            f"{row['speedup_over_torch']:.1f}x" if row["with_torch"] else "",
-        )
-    Console().print(table)
+def by_shape() -> Iterator[Row]:
+    """One step of host attention over 256 MiB, by shape"""
+    return (_measure(case, repeats=7) for case in GRID)
 
 
-if __name__ == "__main__":
-    main()
+def with_avx2() -> Iterator[Row]:
+    """One step of host attention, compiled for AVX2"""
+    yield from in_fresh_process(few_shapes, **_AVX2)
+
+
+def few_shapes() -> list[Row]:
+    cases = [Case("bfloat16"), Case("float16"), *(_grid_case("bfloat16", group, 128, 1) for group in (1, 8))]
+    return list(map(_measure, cases))

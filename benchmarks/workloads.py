@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
+from pydoc_data.topics import topics
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, CompileConfig, DynamicCache, LlamaConfig, StaticCache
+from transformers import AutoModelForCausalLM, AutoTokenizer, CompileConfig, DynamicCache, LlamaConfig, StaticCache
 
-from kvoffload import OffloadedCache, ResidentCache
+from kvoffload import OffloadedCache
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32, "vocab_size": 128_256}
@@ -25,10 +26,14 @@ OFFLOADING_PEERS: dict[str, MakeCache] = {
     "offloaded": lambda model, capacity: DynamicCache(config=model.config, offloading=True),
     "offloaded_static": lambda model, capacity: StaticCache(model.config, capacity, offloading=True),
 }
-OURS: dict[str, MakeCache] = {
-    "OffloadedCache": lambda model, capacity: OffloadedCache(model),
-    "ResidentCache": lambda model, capacity: ResidentCache(model),
-}
+# While the KV fits, `ResidentCache` runs the same code.
+OURS: dict[str, MakeCache] = {"OffloadedCache": lambda model, capacity: OffloadedCache(model)}
+LOGITS = {"output_logits": True, "return_dict_in_generate": True}
+SHAPES = [
+    (dtype, group, width)
+    for dtype in ("bfloat16", "float16", "float32")
+    for group, width in [(1, 256), (4, 80), (7, 128), (8, 64)]
+]
 
 
 @functools.lru_cache(maxsize=1)
@@ -63,6 +68,12 @@ def prompt(model: Any, tokens: int, batch_size: int = 1, seed: int = 0) -> dict[
     return {"input_ids": ids.to(model.device), "attention_mask": mask.long().to(model.device)}
 
 
+def real_text(tokens: int) -> Tensor:
+    """The start of the Python language reference, which comes with every Python, in SmolLM2's tokens."""
+    text = " ".join("\n".join(topics.values())[: 12 * tokens].split())
+    return AutoTokenizer.from_pretrained(SMOLLM2)(text, return_tensors="pt", verbose=False).input_ids[:, :tokens]
+
+
 def fill(cache: Any, model: Any, tokens: int, batch_size: int = 1) -> Any:
     """Gives `cache` the KV of a short prompt over and over, which is much faster than a long prefill."""
     for index, layer in enumerate(_short_prefill(model).layers):
@@ -71,7 +82,6 @@ def fill(cache: Any, model: Any, tokens: int, batch_size: int = 1) -> Any:
     return cache
 
 
-@functools.lru_cache(maxsize=1)
 def _short_prefill(model: Any) -> DynamicCache:
     return model(**prompt(model, 251), logits_to_keep=1).cache
 

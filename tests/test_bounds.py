@@ -89,8 +89,10 @@ def test_assisted_decoding_matches_greedy(gpus, family):
     cache = ResidentCache(reference, max_cache_len=100)
     assert_same(run(reference.generate, inputs, 16, cache=cache, assistant_model=draft), expected)
     model, draft = on_gpus(reference, gpus(1)), on_gpus(draft, gpus(1))
-    cache = OffloadedCache(model, budget={"mistral": 10_000, "qwen3_5_text": 72_000}.get(family, 32_000))
-    assert_same(run(offloading(model), to_gpu(inputs), 16, cache=cache, assistant_model=draft), expected)
+    cache = OffloadedCache(model, budget={"mistral": 10_000, "qwen3_5_text": 56_000}.get(family, 32_000))
+    assert_same(
+        run(offloading(model), to_gpu(inputs), 16, cache=cache, assistant_model=draft, prefill_chunk_size=9), expected
+    )
     assert cache.stats().downloaded_bytes
 
 

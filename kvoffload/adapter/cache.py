@@ -46,20 +46,20 @@ class BlockCache(Cache):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the cache to a safetensors file, which replaces `path` only once it is complete."""
-        saving.save(self._contents, Path(path).expanduser())
+        saving.save(self._steps.idle(), Path(path).expanduser())
 
     def load(self: Self, path: str | os.PathLike[str]) -> Self:
         """Replaces the contents with those of a file that `save` wrote for the same model."""
-        saving.load(self._contents, Path(path).expanduser())
+        saving.load(self._steps.idle(), Path(path).expanduser())
         return self
 
     def reset(self) -> None:
         """Empties the cache for any new use, also after a failure."""
-        self._steps.forget()
-        self._contents.reset()
+        self._steps.reset()
 
     def close(self) -> None:
         """Frees everything now. Dropping the cache does the same."""
+        self._steps.reset()
         self._contents.close()
         self._detach()
 
@@ -107,17 +107,17 @@ class BlockCache(Cache):
         return super().has_previous_state(layer_idx, state_idx)
 
     def crop(self, tokens_to_remove: int) -> None:
-        self._contents.crop(-int(tokens_to_remove))
+        self._steps.idle().crop(-int(tokens_to_remove))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        self._contents.select_rows(beam_idx.tolist())
+        self._steps.idle().select_rows(beam_idx.tolist())
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.batch_size > 0:
             self.reorder_cache(torch.arange(self.batch_size, device="cpu")[torch.as_tensor(indices).cpu()].view(-1))
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self._contents.select_rows([row for row in range(self.batch_size) for _ in range(repeats)])
+        self._steps.idle().select_rows([row for row in range(self.batch_size) for _ in range(repeats)])
 
     @property
     def batch_size(self) -> int:
@@ -146,7 +146,7 @@ class BlockCache(Cache):
         return self._invites_compilation
 
     def _empty_twin(self: Self) -> Self:
-        self._contents.check_usable()
+        self._steps.idle()
         twin = object.__new__(type(self))
         BlockCache.__init__(twin, self._contents.model, self._contents.options)
         return twin

@@ -133,7 +133,6 @@ class Contents:
         return is_even and not any(map(has_state, self.layers[layer_idx + 1 :]))
 
     def select_rows(self, indices: list[int]) -> None:
-        self.check_usable()
         batch_size = self.batch_size
         if batch_size < 0 or indices == list(range(batch_size)):
             return
@@ -154,7 +153,6 @@ class Contents:
                 layer.store.fit_share(spare_block=False)
 
     def crop(self, count: int) -> None:
-        self.check_usable()
         length = int(self.length)
         if not 0 <= count <= length:
             raise ValueError(
@@ -176,8 +174,7 @@ class Contents:
     def rewind(self, length: int) -> None:
         """Keeps the first `length` tokens. Unlike `crop` and `reset`, it leaves past recording as it is."""
         if length == 0 and self.length:
-            cache = Cache(layers=self.layers)
-            recording = any(map(cache.is_recording_past, range(len(cache))))
+            cache, recording = Cache(layers=self.layers), bool(self.recording_layers)
             to_keep = cache.get_recurrent_states_to_keep()
             self._empty()
             if recording:
@@ -186,11 +183,10 @@ class Contents:
             layer.store.truncate(length)
         self.forget_after(length)
 
-    def stop_recording_past(self) -> None:
-        """Assisted decoding leaves it on, and sliding layers would then grow in every later call."""
-        for layer in self.layers:
-            if getattr(layer, "record_past", False):
-                layer.record_past = False
+    @property
+    def recording_layers(self) -> list[Any]:
+        """Those that keep what they no longer need until the next crop, as assisted decoding asks them to."""
+        return [layer for layer in self.layers if getattr(layer, "record_past", False)]
 
     def forget_after(self, length: int) -> None:
         if self.transcript is not None:
@@ -203,7 +199,6 @@ class Contents:
             self.traits.refusal = None
 
     def close(self) -> None:
-        self.reset()
         for layer in self.blocks + self.cross_layers:
             layer.store.release()
         self.traits.refusal = _CLOSED

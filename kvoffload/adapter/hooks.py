@@ -133,7 +133,7 @@ def _continue_from(contents: Contents, ids: Tensor, kwargs: dict[str, Any]) -> N
 
 def _is_whole_draft(contents: Contents, ids: Tensor, kwargs: dict[str, Any]) -> bool:
     """Assisted decoding, which records the past, begins with the whole prompt whatever the cache holds."""
-    if not any(getattr(layer, "record_past", False) for layer in contents.layers):
+    if not contents.recording_layers:
         return False
     if (mask := kwargs.get("attention_mask")) is not None:
         return mask.shape[1] == ids.shape[1]

@@ -81,7 +81,6 @@ def load(contents: Contents, path: Path) -> None:
 
 
 def _check_layers(contents: Contents) -> None:
-    contents.check_usable()
     for index, layer in enumerate(contents.layers):
         if has_state(layer) and type(layer) not in (BlockLayer, HybridLayer, LinearAttentionLayer):
             raise UnsupportedModelError(

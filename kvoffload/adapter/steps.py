@@ -52,6 +52,21 @@ class Steps:
             self._owner = None
             self._reservation.release()
 
+    def idle(self) -> Contents:
+        """The contents, if no step is under way or was left unfinished."""
+        traits = self.contents.traits
+        if self._thread == threading.get_ident():  # Ctrl-C skips the hook that would have ended the step.
+            traits.refusal = traits.refusal or INTERRUPTED
+        self.contents.check_usable()
+        self._check_thread(self._thread)
+        return self.contents
+
+    def reset(self) -> None:
+        # A step that Ctrl-C ended in the main thread cannot be told from one that runs, so only generation counts.
+        self._check_thread(None)
+        self._forget()
+        self.contents.reset()
+
     def checkpoint(self) -> None:
         """Makes the present state the one that a failure goes back to."""
         self._lengths = self._current_lengths()
@@ -62,11 +77,15 @@ class Steps:
             return
         if not succeeded and not self.contents.traits.refusal:
             self._undo()
-        self.forget()
+        self._forget()
         if succeeded and not any(self._lengths) and not self.contents.has_only_blocks:
             self.contents.rebalance()  # Only now is the size of the recurrent state known.
 
-    def forget(self) -> None:
+    def _check_thread(self, stepping: int | None) -> None:
+        if {self._owner, stepping} - {None, threading.get_ident()}:
+            raise _in_use()
+
+    def _forget(self) -> None:
         self._thread = None
         self._lock = threading.Lock()
 
@@ -76,14 +95,8 @@ class Steps:
         return [self.contents.length if store.is_behind else store.length for store in stores]
 
     def _check(self, model: PreTrainedModel) -> None:
-        traits = self.contents.traits
-        if self._thread == threading.get_ident():  # Ctrl-C skips the hook that would have ended the step.
-            traits.refusal = traits.refusal or INTERRUPTED
-        self.contents.check_usable()
-        if id(model) not in traits.module_ids:
+        if id(model) not in self.idle().traits.module_ids:
             raise another_model()
-        if self._owner not in (None, threading.get_ident()):
-            raise _in_use()
 
     def _check_tokens(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         candidates = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))

@@ -48,6 +48,8 @@ def generate(
     if generate_kwargs.get("use_cache") is False or generate_kwargs.get("cache_implementation") is not None:
         raise ValueError("kvoffload.generate uses its own cache: leave out use_cache=False and cache_implementation.")
     config, _ = pretrained._prepare_generation_config(**{"generation_config": None} | generate_kwargs)
+    if (size := config.prefill_chunk_size) is not None and (type(size) is not int or size < 1):
+        raise ValueError(f"prefill_chunk_size must be a positive integer, not {size!r}.")
     # What the checkpoint's generation config says about caches is about stock ones.
     generate_kwargs |= {"use_cache": True, "cache_implementation": None, "prefill_chunk_size": None}
     if inputs is not None:

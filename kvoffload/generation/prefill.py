@@ -59,7 +59,8 @@ class Prefill:
                 contents.traits.appears_empty = False
                 contents.expect(0, 0)
                 contents.forget_after(int(contents.length))
-                contents.stop_recording_past()
+                for layer in contents.recording_layers:  # Sliding layers would otherwise grow in later calls.
+                    layer.record_past = False
 
     def _is_ours(self, kwargs: dict[str, Any] | None) -> bool:
         return not torch.compiler.is_compiling() and cache_in(kwargs) is self._cache and not self._is_feeding
@@ -129,6 +130,8 @@ class Prefill:
                     arguments = prepare(chunk)
                     with self._contents.stopping_when_filled():
                         self._decoder(**arguments)
+                    for layer in self._contents.recording_layers:  # No draft is in these chunks.
+                        layer.crop(0)
                     progress.update(chunk.end - chunk.start)
         return prepare(last)
 

@@ -1,10 +1,11 @@
 """Chooses tokens on the last rank of a pipeline, a group of rows at a time, and tells the other ranks."""
 
+import copy
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, LogitsProcessorList, RepetitionPenaltyLogitsProcessor
 
 from kvoffload.transfer.channel import Channel
 
@@ -35,7 +36,8 @@ class Sampler:
         if logits is None or self.final_length is not None:
             return
         logits = logits[:, -1].to(self.ids.device, torch.float32, copy=True)
-        scores = self._processors(self.ids[rows, :-1] if rows.start else self.ids[rows], logits)
+        processors = LogitsProcessorList(_for_rows(processor, rows) for processor in self._processors)
+        scores = processors(self.ids[rows, :-1] if rows.start else self.ids[rows], logits)
         for name, steps in self._records.items():
             if not rows.start:
                 steps.append(logits.new_empty(len(self.ids), logits.shape[1]))
@@ -84,3 +86,11 @@ class Sampler:
     def _note_end(self, message: Tensor) -> None:
         if not message[-1]:
             self.final_length = self.ids.shape[1]
+
+
+def _for_rows(processor: Any, rows: slice) -> Any:
+    """The repetition penalty knows how much padding each row has."""
+    if type(processor) is RepetitionPenaltyLogitsProcessor and isinstance(processor.prompt_ignore_length, Tensor):
+        processor = copy.copy(processor)
+        processor.prompt_ignore_length = processor.prompt_ignore_length[rows]
+    return processor

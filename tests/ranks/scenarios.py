@@ -72,6 +72,7 @@ def holds_its_own_layers_and_reuses_them(folder):
 
 def groups_take_turns(folder):
     whole, model = models(folder)
+    matches(whole, model, prompt(12))
     counts, size = count_tokens(model), dist.get_world_size()
     matches(whole, model, prompt(12, (0,) * 4), 3)
     assert len(counts) == 1 + 2 * size

@@ -1,0 +1,70 @@
+"""Runs suites, each a function that yields rows and whose docstring is its title, and reports them."""
+
+import json
+import platform
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from llvmlite.binding import get_host_cpu_name
+
+from benchmarks.timing import Timing
+from benchmarks.workloads import Row
+
+Suite = Callable[[], Iterator[Row]]
+
+
+def machine() -> dict[str, Any]:
+    return {
+        "cpu": f"{platform.machine()} {get_host_cpu_name()}",
+        "threads": torch.get_num_threads(),
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "torch": torch.__version__,
+        "transformers": transformers.__version__,
+    }
+
+
+def run(suites: dict[str, Suite], path: Path) -> dict[str, Any]:
+    """Goes on past a failure, and rewrites the JSON at `path` after each suite. Other suites' results stay."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    earlier = json.loads(path.read_text()) if path.exists() else {}
+    results: dict[str, Any] = {}
+    for name, suite in suites.items():
+        title = getattr(suite, "func", suite).__doc__
+        result = results[name] = {"title": title, "machine": machine(), "rows": [], "failure": None}
+        start = time.perf_counter()
+        try:
+            with torch.no_grad():
+                result["rows"].extend(suite())
+        except Exception as error:
+            traceback.print_exc()
+            result["failure"] = repr(error)[:200]
+        result["seconds"] = round(time.perf_counter() - start)
+        path.write_text(json.dumps(earlier | results, indent=1))
+    return results
+
+
+def tables(results: dict[str, Any]) -> str:
+    """As Markdown. A timing is its median, and half its range as a share of that."""
+    lines = []
+    for name, result in results.items():
+        columns = list(dict.fromkeys(column for row in result["rows"] for column in row))
+        cells = [columns, ["---"] * len(columns)] + [[_cell(row.get(c)) for c in columns] for row in result["rows"]]
+        lines += [f"{name}: {result['title']} ({result['seconds']} s)", ""]
+        lines += [f"| {' | '.join(row)} |" for row in cells if row]
+        lines += [f"FAILED: {result['failure']}", ""] if result["failure"] else [""]
+    return "\n".join(lines)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, Timing):
+        return f"{_cell(value.median)} ±{(value.high - value.low) / 2 / value.median:.0%}"
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return f"{value:,}" if type(value) is int else "" if value is None else str(value)
