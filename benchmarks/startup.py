@@ -17,7 +17,8 @@ from kvoffload import ResidentCache
 _STOCK_SCRIPT = f"""
 from transformers import AutoModelForCausalLM, AutoTokenizer
 tokenizer, model = AutoTokenizer.from_pretrained("{SMOLLM2}"), AutoModelForCausalLM.from_pretrained("{SMOLLM2}")
-inputs = tokenizer.apply_chat_template([dict(role="user", content="Count to 50.")], add_generation_prompt=True, return_tensors="pt")
+messages = [dict(role="user", content="Count to 50.")]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
 print(tokenizer.decode(model.generate(**inputs, max_new_tokens=32)))
 """
 _COMMANDS = {

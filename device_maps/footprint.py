@@ -71,8 +71,8 @@ def layer_caches(config: PreTrainedConfig, itemsize: int) -> list[LayerCache]:
 
 def activation_bytes(config: PreTrainedConfig, itemsize: int, *, merges: bool = True) -> int:
     """Peak bytes for each token of a chunk inside one layer. Only a first chunk `merges` no partial results."""
-    layers = config.get_text_config(decoder=True).per_layer_config
-    return max(_activation_bytes(_Sizes(layer), itemsize, merges) for layer in layers)
+    distinct = {id(layer): layer for layer in config.get_text_config(decoder=True).per_layer_config}
+    return max(_activation_bytes(_Sizes(layer), itemsize, merges) for layer in distinct.values())
 
 
 def window_mask_bytes(window: int, chunk: int, itemsize: int) -> int:

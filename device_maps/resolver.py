@@ -43,7 +43,7 @@ class DeviceResolver:
 def execution_devices(module: nn.Module) -> Iterator[torch.device]:
     """Where the parts of `module` compute, which for offloaded weights is not where they are kept."""
     for part in module.modules():
-        for weight in part.parameters(recurse=False):
+        for weight in (weight for weight in part._parameters.values() if weight is not None):
             hook = getattr(part, "_hf_hook", None)
             device = weight.device if weight.device != META else getattr(hook, "execution_device", None)
             if device is not None:
@@ -67,8 +67,6 @@ def decoder_layers(decoder: nn.Module) -> nn.ModuleList:
 
 
 def _layer_hints(decoder: nn.Module) -> dict[int, torch.device]:
-    hints = {index: next(execution_devices(layer), META) for index, layer in enumerate(decoder_layers(decoder))}
-    for module in decoder.modules():
-        if isinstance(index := module.__dict__.get("layer_idx"), int):
-            hints[index] = next(execution_devices(module), hints.get(index, META))
-    return hints
+    layers = dict(enumerate(decoder_layers(decoder)))
+    layers |= {index: part for part in decoder.modules() if isinstance(index := vars(part).get("layer_idx"), int)}
+    return {index: next(execution_devices(part), META) for index, part in layers.items()}

@@ -58,7 +58,8 @@ def state_fingerprint(model: PreTrainedModel) -> str:
 
 def has_varying_rope(module: nn.Module) -> bool:
     """Whether `module` makes rotary embeddings whose frequencies depend on the length of the sequence."""
-    kinds = module.__dict__.get("rope_type", "")
+    if not (kinds := module.__dict__.get("rope_type")):
+        return False
     kinds = kinds.values() if isinstance(kinds, dict) else [kinds]
     return "RotaryEmbedding" in type(module).__name__ and any("dynamic" in k or k == "longrope" for k in kinds)
 

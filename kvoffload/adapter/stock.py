@@ -65,9 +65,11 @@ def local_layers(model: PreTrainedModel, num_layers: int) -> range:
 
 def learned_positions(model: PreTrainedModel) -> int | None:
     """How many positions the model has embeddings for, if it looks them up in a table."""
-    count = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+    config = model.config.get_text_config(decoder=True)
+    if not (count := getattr(config, "max_position_embeddings", None)) or getattr(config, "rope_parameters", None):
+        return None
     tables = (module for name, module in decoder_of(model).named_modules() if "pos" in name or name == "wpe")
-    has_table = any(isinstance(table, torch.nn.Embedding) and table.num_embeddings >= (count or 0) for table in tables)
+    has_table = any(isinstance(table, torch.nn.Embedding) and table.num_embeddings >= count for table in tables)
     return count if has_table else None
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from device_maps.placement import FEW_TOKENS
-from kvoffload import host_kernel
+from kvoffload.attention import host
 from kvoffload.attention.device import Queries, Scoring
 from kvoffload.attention.kernels import masked_score
 from kvoffload.attention.partial import Merger, Partial
@@ -40,9 +40,9 @@ class Reader:
         store.is_read_whole = False
         length, dtype = query.shape[2], store.layout.value_dtype
         position = pieces[-1].end - length
-        if query.is_cpu and _suits_host_kernel(store, length):
+        if query.is_cpu and host.suits(store, length):
             if scoring.sinks is None and all(piece.tier is Tier.DEVICE for piece in pieces):
-                return _host_kernel(store, pieces, query, position, scoring)[0].to(dtype)
+                return host.attend(store, pieces, query, position, scoring)[0].to(dtype)
             merged = self._on_cpu(store, pieces, query, position, scoring)
         else:
             merged = self._on_device(store, pieces, query, position, scoring)
@@ -108,15 +108,15 @@ class Reader:
         for piece in in_memory:
             if piece.tier is Tier.HOST:
                 wait_until_written(piece)
-        merger = Merger(eager=False)
+        merger = Merger(eager=query.shape[2] > FEW_TOKENS)
         for group in chain([in_memory] if in_memory else [], ([run] for run in read)):
-            merger.add(Partial.from_host(*_host_kernel(store, group, query, position, scoring), store.layout.heads))
+            merger.add(Partial.from_host(*host.attend(store, group, query, position, scoring), store.layout.heads))
         return merger.result()
 
     def _route(self, store: Store, pieces: list[Piece], num_queries: int) -> _Routes:
         resident = [piece for piece in pieces if piece.tier is Tier.DEVICE]
         offloaded = [piece for piece in pieces if piece.tier is not Tier.DEVICE]
-        if not offloaded or store.is_read_whole or not _suits_host_kernel(store, num_queries):
+        if not offloaded or store.is_read_whole or not host.suits(store, num_queries):
             return _Routes(resident, offloaded, [])
         if self.decode == "host" or store.device.type == "cpu":
             return _Routes(resident, [], offloaded)
@@ -143,7 +143,7 @@ class Reader:
                 yield from routes.hosted if hosted else routes.streamed
 
     def _split_to_sample(self, store: Store, routes: _Routes, num_queries: int) -> Split | None:
-        if self.decode != "auto" or not routes.streamed or not _suits_host_kernel(store, num_queries):
+        if self.decode != "auto" or not routes.streamed or not host.suits(store, num_queries):
             return None
         if any(piece.tier is Tier.DISK for piece in routes.hosted):
             return None
@@ -156,24 +156,5 @@ class Reader:
         return time.perf_counter()
 
 
-def _suits_host_kernel(store: Store, num_queries: int) -> bool:
-    return num_queries <= FEW_TOKENS and store.layout.dtype != torch.float64
-
-
 def _bytes(pieces: list[Piece]) -> int:
     return sum(piece.records.nbytes for piece in pieces)
-
-
-def _host_kernel(
-    store: Store, pieces: list[Piece], query: Tensor, position: int, scoring: Scoring
-) -> tuple[Tensor, Tensor]:
-    return host_kernel.attend(
-        query,
-        pieces,
-        store.layout.value_width,
-        scale=scoring.scale,
-        position=position,
-        window=scoring.window,
-        softcap=scoring.softcap,
-        padding=scoring.padding,
-    )

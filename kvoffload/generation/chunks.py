@@ -1,10 +1,7 @@
 """How many tokens of a prompt go through the model at once."""
 
-import torch
-
-from device_maps.footprint import activation_bytes, chunk_tokens
+from device_maps.footprint import SMALLEST_CHUNK, chunk_tokens
 from device_maps.memory import free_bytes
-from device_maps.resolver import decoder_of, execution_devices
 from kvoffload.adapter import stock
 from kvoffload.adapter.contents import Contents
 from kvoffload.adapter.stage import least
@@ -31,10 +28,11 @@ def can_continue(contents: Contents) -> bool:
 
 def chunk_size(contents: Contents, batch_size: int, length: int) -> int:
     """As many tokens as keep the activations within the memory that the cache leaves, and within its budget."""
-    model, limits = contents.model, contents.ledger.limits
-    devices = dict.fromkeys(execution_devices(decoder_of(model))) or [torch.device("cpu")]
+    if length <= SMALLEST_CHUNK:
+        return length
+    model, limits, resolver = contents.model, contents.ledger.limits, contents.ledger.resolver
+    devices = set(map(resolver.best_guess, range(len(contents.layers))))
     rooms = [(free_bytes(device), limits.given(device) if limits else None) for device in devices]
     rooms *= model._pp_stage.pp_size if stock.is_pipelined(model) else 1
     on_gpu = any(device.type != "cpu" for device in devices)
-    token_bytes = activation_bytes(model.config, model.dtype.itemsize)
-    return least(model, chunk_tokens(rooms, token_bytes, length, batch_size, on_gpu=on_gpu))
+    return least(model, chunk_tokens(rooms, contents.ledger.activation_bytes, length, batch_size, on_gpu=on_gpu))

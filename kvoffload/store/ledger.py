@@ -25,6 +25,7 @@ class Holder(Protocol):
 
     index: int
     device: torch.device
+    batch_size: int
     length: int
     window: int | None
     segments: list[Segment]
@@ -61,7 +62,7 @@ class Ledger:
         self.widest_token = 0
         """The most bytes that a stored token of one layer has, which a staging slot must hold."""
         self._other_state = other_state
-        self._activation_bytes = activation_bytes
+        self.activation_bytes = activation_bytes
         self._has_disk = has_disk
 
     def spills(self, device: torch.device) -> bool:
@@ -103,7 +104,7 @@ class Ledger:
             device,
             computes=computes,
             held=lambda: (self.reclaimable or self.held_bytes)(device),
-            activations=self._activation_bytes * self.tokens_in_step if computes else 0,
+            activations=self.activation_bytes * self.tokens_in_step if computes else 0,
             step=holder.length,
         )
 
@@ -171,7 +172,7 @@ class Ledger:
     def _needs(self, device: torch.device) -> list[int]:
         # A layer that has not run yet could need anything, so shares only grow as layers become known.
         needs = {index: UNLIMITED for index, state in self._other_state().items() if not state}
-        needs |= {i: UNLIMITED if h.device == META else h.needed_bytes for i, h in self.holders.items()}
+        needs |= {i: h.needed_bytes if h.batch_size else UNLIMITED for i, h in self.holders.items()}
         return [need for index, need in needs.items() if self.resolver.may_be_on(index, device)]
 
     def _token_bytes(self, holder: Holder) -> int:

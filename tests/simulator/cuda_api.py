@@ -44,12 +44,18 @@ def replacements(machine):
         "device_index": DeviceScope,
         "get_memory_info": memory["mem_get_info"],
     }
+    caps = {
+        "get_per_process_memory_fraction": lambda device=None: machine.memory[machine.index_of(device)].fraction,
+        "set_per_process_memory_fraction": lambda fraction, device=None: setattr(
+            machine.memory[machine.index_of(device)], "fraction", fraction
+        ),
+    }
     classes = {"Stream": Stream, "Event": Event}
     return {
         torch: classes,
         # torch's argument parser rejects a stand-in stream before any mode sees the call.
         torch.Tensor: {"record_stream": record_stream},
-        torch.cuda: devices | memory | classes | {"CUDAGraph": CUDAGraph, "graph": graph},
+        torch.cuda: devices | memory | caps | classes | {"CUDAGraph": CUDAGraph, "graph": graph},
         torch.accelerator: accelerator | {name: memory[name] for name in memory if name != "mem_get_info"},
     }
 

@@ -77,6 +77,7 @@ class DeviceMemory(Pool):
         super().__init__(detector)
         self.index = index
         self.total = total
+        self.fraction = 1.0
         self.peak_allocated = self.reserved = self.peak_reserved = 0
 
     def allocate(self, storage, stream):
@@ -89,7 +90,7 @@ class DeviceMemory(Pool):
 
     def make_room(self, nbytes):
         needed = self.allocated + nbytes
-        if nbytes and needed > self.total:
+        if nbytes and needed > self.total * self.fraction:
             raise torch.OutOfMemoryError(
                 f"CUDA out of memory. Tried to allocate {nbytes} bytes. GPU {self.index} has a total "
                 f"capacity of {self.total} bytes, of which {needed - nbytes} are allocated."
