@@ -22,7 +22,7 @@ _WAYS = ("stock", "no overlap", "kvoffload")
 
 
 def two_ranks() -> Iterator[Row]:
-    """SmolLM2-135M in bf16 on two ranks: ms for a prefill, or for a step of decoding"""
+    """SmolLM2-135M in fp32 on two ranks: ms for a prefill, or for a step of decoding"""
     environment = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": "2", "CUDA_VISIBLE_DEVICES": ""}
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
         ranks = [pool.submit(in_fresh_process, on_rank, folder, RANK=r, LOCAL_RANK=r, **environment) for r in "01"]
@@ -34,7 +34,7 @@ def two_ranks() -> Iterator[Row]:
 def on_rank(folder: str) -> list[Row]:
     dist.init_process_group("gloo", Path(folder, "store").as_uri(), rank=int(os.environ["RANK"]), world_size=2)
     split = DistributedConfig(pp_size=2)
-    model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.bfloat16, distributed_config=split)
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32, distributed_config=split)
     model.generation_config.eos_token_id = None
     kvoffload.generate(model, real_text(40), max_new_tokens=2)
     return [_prefill(model), _decoding(model)]
@@ -49,9 +49,9 @@ def _race(ways: dict[str, Any], measure: str, repeats: int) -> Row:
             outputs[way] = generate(streamer=(clock := TokenClock()), **LOGITS)
             row[way].append(getattr(clock, measure))
     stock, ours = outputs["stock"], outputs["kvoffload"]
-    first = ours.sequences.shape[1] - len(ours.logits)
-    same = float((ours.sequences == stock.sequences)[:, first:].float().mean())
-    return row | {"equal tokens": same, "error": disagreement(ours.logits[0], stock.logits[0])}
+    if not torch.equal(ours.sequences, stock.sequences):
+        raise AssertionError("The tokens differ from stock's")
+    return row | {"error": disagreement(torch.stack(ours.logits), torch.stack(stock.logits))}
 
 
 def _prefill(model: Any) -> Row:
@@ -65,7 +65,7 @@ def _prefill(model: Any) -> Row:
 
 
 def _decoding(model: Any) -> Row:
-    ids, steps = real_text(8 * 2000).view(8, -1), 8
+    ids, steps = real_text(8 * 2000).view(8, -1), 12
     cache, stock = ResidentCache(model), DynamicCache(config=model.config)
     kvoffload.generate(model, ids, cache=cache, max_new_tokens=1)
     cache.crop(-1)
@@ -84,4 +84,4 @@ def _decoding(model: Any) -> Row:
 
     ways = [(model.generate, stock), (model.generate, cache), (partial(kvoffload.generate, model), cache)]
     contenders = {name: partial(resume, *way) for name, way in zip(_WAYS, ways, strict=True)}
-    return {"work": "decoding 8 rows at 2,000", **_race(contenders, "per_token", 3)}
+    return {"work": "decoding 8 rows at 2,000", **_race(contenders, "per_token", 2)}

@@ -14,7 +14,8 @@ ROOT = Path(__file__).parents[1]
 def in_fresh_process(function: Callable[..., Any], *arguments: Any, **environment: str) -> Any:
     """The result of a module-level function. Arguments and result must be JSON."""
     program = f"""
-import json, torch, {function.__module__} as module
+import json, torch, transformers, {function.__module__} as module
+transformers.logging.disable_progress_bar()
 with torch.no_grad():
     print(json.dumps(module.{function.__name__}(*{arguments!r})))
 """

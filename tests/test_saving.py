@@ -176,11 +176,11 @@ def test_a_full_disk_under_the_offload_folder_leaves_the_cache(tmp_path, small_d
 
 def test_a_kill_during_save_leaves_the_earlier_file(tmp_path):
     program = """
-import zlib
+from kvoffload.transfer import tensor_file
 model = tiny_model()
-cache, crc32, parts = kvoffload.ResidentCache(model), zlib.crc32, iter(range(99))
+cache, bytes_of, parts = kvoffload.ResidentCache(model), tensor_file.bytes_of, iter(range(99))
 model(prompt(200)["input_ids"], cache=cache)
-zlib.crc32 = lambda *args: os.kill(os.getpid(), 9) if next(parts) == 3 else crc32(*args)
+tensor_file.bytes_of = lambda part: os.kill(os.getpid(), 9) if next(parts) == 2 else bytes_of(part)
 cache.save(sys.argv[1])
 """
     model = tiny_model()

@@ -9,7 +9,7 @@ from device_maps import placement
 from kvoffload.records import Piece, Tier
 from kvoffload.store.ledger import CPU, Holder, Ledger
 from kvoffload.store.segment import Segment
-from kvoffload.transfer.disk import DiskReader, SpillFile, Written
+from kvoffload.transfer.disk import DiskMapper, DiskReader, SpillFile, Written
 from kvoffload.transfer.link import Fetch, Link, pinned
 from kvoffload.transfer.read_ahead import Mover, ReadAhead
 
@@ -97,7 +97,9 @@ class Tiers:
 
     def _ring(self, device: torch.device, holder: Holder) -> ReadAhead:
         if device not in self._rings:
-            mover: Mover = DiskReader(pin=holder.device != CPU) if device == CPU else self.link(device)
+            mover: Mover = (
+                self.link(device) if device != CPU else DiskMapper() if holder.device == CPU else DiskReader()
+            )
             self._rings[device] = ReadAhead(mover)
         ring = self._rings[device]
         if ring.mover.slot_bytes < self.ledger.widest_token:

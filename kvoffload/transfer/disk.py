@@ -1,6 +1,11 @@
 """The disk tier: one nameless file, written in place and read ahead of attention by a few threads."""
 
+import ctypes
+import errno
+import functools
+import mmap
 import os
+import sys
 import tempfile
 import threading
 import weakref
@@ -15,9 +20,12 @@ from torch import Tensor
 from device_maps.errors import BudgetError, KVOffloadError
 from device_maps.placement import NUM_SLOTS
 from device_maps.sizes import format_size
-from kvoffload.records import Piece, allocate, bytes_of
+from kvoffload.records import Piece, bytes_of
 from kvoffload.transfer.link import pinned
 from kvoffload.transfer.read_ahead import view_slot
+
+_MADV_POPULATE_READ = 22
+_libc = functools.cache(lambda: ctypes.CDLL(None, use_errno=True))
 
 
 class SpillFile:
@@ -67,9 +75,23 @@ class Extent:
             ) from error
         return Written(self)
 
-    def read(self, source: Tensor, data: memoryview) -> None:
-        if os.preadv(self.file.fileno(), [data], self.offset_of(source)) != len(data):
+    def read(self, source: Tensor, target: Tensor) -> Tensor:
+        if os.preadv(self.file.fileno(), [bytes_of(target)], self.offset_of(source)) != target.nbytes:
             raise KVOffloadError(f"The KV file in {self.file.folder} is shorter than what was written to it.")
+        return target
+
+    def map(self, source: Tensor) -> Tensor:
+        """The records in the page cache, read from the disk by the time this returns."""
+        offset = self.offset_of(source)
+        skipped = offset % mmap.ALLOCATIONGRANULARITY
+        memory = mmap.mmap(self.file.fileno(), skipped + source.nbytes, offset=offset - skipped)
+        pages = torch.frombuffer(memory, dtype=torch.uint8)
+        # Huge pages make it read megabytes at a time. Python's own `madvise` would hold the GIL meanwhile.
+        for advice in (mmap.MADV_HUGEPAGE, _MADV_POPULATE_READ) if sys.platform == "linux" else ():
+            failed = _libc().madvise(ctypes.c_void_p(pages.data_ptr()), ctypes.c_size_t(pages.nbytes), advice)
+            if failed and ctypes.get_errno() == errno.EFAULT:
+                raise KVOffloadError(f"The KV file in {self.file.folder} cannot be read. Check the disk.")
+        return pages[skipped:].view(source.dtype).view(source.shape)
 
     def offset_of(self, view: Tensor) -> int:
         return self.offset + int(view.storage_offset()) * view.itemsize
@@ -82,28 +104,33 @@ class Written(NamedTuple):
 
 
 class DiskReader:
-    """Reads runs into a ring of host slots."""
+    """Reads runs into a ring of pinned slots, from which a GPU can take them."""
 
-    def __init__(self, *, pin: bool) -> None:
-        self._pin = pin
-        self._ring = torch.empty(NUM_SLOTS, 0)
-        self._reads: dict[int, Future[None]] = {}
+    def __init__(self) -> None:
+        self.slot_bytes = 0
+        self._ring = torch.empty(0)
+        self._reads: dict[int, Future[Tensor]] = {}
         self._threads = ThreadPoolExecutor(NUM_SLOTS, thread_name_prefix="kvoffload-disk")
 
-    @property
-    def slot_bytes(self) -> int:
-        return self._ring.shape[1]
-
     def resize(self, slot_bytes: int) -> None:
-        self._ring = (pinned if self._pin else allocate)((NUM_SLOTS, slot_bytes), torch.uint8)
+        self._ring = pinned((NUM_SLOTS, slot_bytes), torch.uint8)
+        self.slot_bytes = slot_bytes
 
     def start(self, slot: int, run: Piece) -> None:
-        data = bytes_of(view_slot(self._ring[slot], run))
-        self._reads[slot] = self._threads.submit(run.origin.extent.read, run.records, data)
+        self._reads[slot] = self._threads.submit(run.origin.extent.read, run.records, view_slot(self._ring[slot], run))
 
     def finish(self, slot: int, run: Piece) -> Tensor:
-        self._reads[slot].result()
-        return view_slot(self._ring[slot], run)
+        return self._reads[slot].result()
 
     def release(self, slot: int) -> None:
-        wait([self._reads[slot]])
+        wait([self._reads.pop(slot)])
+
+
+class DiskMapper(DiskReader):
+    """Maps each run for as long as it has a slot. Where the CPU computes, a copy would cost more than attending."""
+
+    def resize(self, slot_bytes: int) -> None:
+        self.slot_bytes = slot_bytes
+
+    def start(self, slot: int, run: Piece) -> None:
+        self._reads[slot] = self._threads.submit(run.origin.extent.map, run.records)

@@ -8,6 +8,7 @@ import os
 import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -28,7 +29,7 @@ _DTYPES = {
 }
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _CHECKSUM_BYTES = 4
-_READ_BYTES = 1 << 20
+_PART_BYTES = 1 << 20
 _MAX_HEADER_BYTES = 100_000_000
 
 
@@ -65,11 +66,9 @@ def write(path: Path, entries: dict[str, Entry], metadata: dict[str, str]) -> No
         descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".partial")
         try:
             with open(descriptor, "wb") as file:
-                checksum = 0
-                for data in contents():
-                    file.write(data)
-                    checksum = zlib.crc32(data, checksum)
-                file.write(checksum.to_bytes(_CHECKSUM_BYTES, "little"))
+                file.writelines(contents())
+                file.flush()
+                file.write(_checksum(descriptor, file.tell()))
                 file.flush()
                 os.fsync(descriptor)
             os.replace(temporary, path)
@@ -77,6 +76,16 @@ def write(path: Path, entries: dict[str, Entry], metadata: dict[str, str]) -> No
             Path(temporary).unlink(missing_ok=True)
     except OSError as error:
         raise KVOffloadError(f"Cannot save to {path}: {error.strerror}. Any earlier file there is intact.") from error
+
+
+def _checksum(descriptor: int, size: int) -> bytes:
+    """The CRC-32 of the CRC-32s of each MiB, which threads can compute at the speed of a fast disk."""
+
+    def of_part(start: int) -> bytes:
+        return zlib.crc32(os.pread(descriptor, min(_PART_BYTES, size - start), start)).to_bytes(4, "little")
+
+    with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as threads:
+        return zlib.crc32(b"".join(threads.map(of_part, range(0, size, _PART_BYTES)))).to_bytes(4, "little")
 
 
 class TensorFile:
@@ -98,13 +107,8 @@ class TensorFile:
 
     def verify(self) -> None:
         """Checks every byte, the header's included, so that nothing after this needs to doubt the file."""
-        self._file.seek(0)
-        checksum, buffer = 0, memoryview(bytearray(_READ_BYTES))
-        for start in range(0, self._size - _CHECKSUM_BYTES, _READ_BYTES):
-            part = buffer[: self._size - _CHECKSUM_BYTES - start]
-            self._read_into(part)
-            checksum = zlib.crc32(part, checksum)
-        if self._file.read() != checksum.to_bytes(_CHECKSUM_BYTES, "little"):
+        self._file.seek(end := self._size - _CHECKSUM_BYTES)
+        if self._file.read() != _checksum(self._file.fileno(), end):
             raise KVOffloadError(f"{self._file.name} is truncated or damaged: its checksum is wrong. Save it again.")
 
     def describe(self, name: str) -> Tensor:
@@ -118,9 +122,6 @@ class TensorFile:
         offset = self._header[name]["data_offsets"][0] + int(wanted.storage_offset()) * wanted.itemsize
         tensor = torch.empty_like(wanted, device="cpu")
         self._file.seek(self._data_start + offset)
-        self._read_into(bytes_of(tensor))
-        return tensor
-
-    def _read_into(self, data: memoryview) -> None:
-        if self._file.readinto(data) != len(data):  # type: ignore[attr-defined]
+        if self._file.readinto(bytes_of(tensor)) != tensor.nbytes:  # type: ignore[attr-defined]
             raise KVOffloadError(f"{self._file.name} was truncated while it was being read.")
+        return tensor
