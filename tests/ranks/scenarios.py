@@ -1,6 +1,7 @@
 """What every rank does. Each compares its results with those of the unsplit model."""
 
 import os
+import runpy
 import signal
 
 import pytest
@@ -159,3 +160,8 @@ def tensor_parallel(folder):
         matches(whole, model, inputs, cache=cache)
         matches(whole, model, inputs, cache=cache, num_beams=2)
     assert cache.stats().disk_bytes
+
+
+def script(folder):
+    os.chdir(folder)
+    runpy.run_path("script.py")
