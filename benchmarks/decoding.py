@@ -84,4 +84,6 @@ def _peak_bytes(make: Callable[[], Decoder]) -> int:
             decoder()
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     start = next(index for index, event in enumerate(events) if event.name() == "decoding")
-    return max(itertools.islice(itertools.accumulate(event.nbytes() for event in events), start, None))
+    peak = max(itertools.islice(itertools.accumulate(event.nbytes() for event in events), start, None))
+    # Our KV is mapped, which the profiler does not see.
+    return peak + (decoder.cache.stats().device_bytes["cpu"] if hasattr(decoder.cache, "stats") else 0)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-_CACHES = ("OffloadedCache", "StaticCache", "DynamicCache")
+_STYLES = {"OffloadedCache": "o-", "StaticCache": "s--", "DynamicCache": "x:"}
 
 
 def draw(results: Path, path: Path) -> None:
@@ -13,11 +13,11 @@ def draw(results: Path, path: Path) -> None:
     rows = [row for row in result["rows"] if row["tokens"] >= 1000]
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     speed, memory = figure.subplots(1, 2)
-    for name in _CACHES:
+    for name, style in _STYLES.items():
         ran = [row for row in rows if isinstance(row[name], list)]
         tokens = [row["tokens"] / 1024 for row in ran]
-        speed.plot(tokens, [1e3 / row[name][0] for row in ran], "o-", label=name)
-        memory.plot(tokens, [row[f"{name} MiB"] for row in ran], "o-", label=name)
+        speed.plot(tokens, [1e3 / row[name][0] for row in ran], style, label=name)
+        memory.plot(tokens, [row[f"{name} MiB"] for row in ran], style, label=name)
     speed.set(xlabel="Context (K tokens)", ylabel="Tokens/s", yscale="log")
     memory.set(xlabel="Context (K tokens)", ylabel="Peak memory of decoding (MiB)")
     speed.legend()

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 import kvoffload
-from benchmarks.timing import TokenClock, interleave, scaled, seconds, speedup
+from benchmarks.timing import Timing, TokenClock, interleave, scaled, seconds, speedup
 from benchmarks.workloads import LOGITS, PEERS, Row, disagreement, real_text, smollm2
 from kvoffload import OffloadedCache
 
-_DOCUMENT, _QUESTION, _SAMPLES, _ANSWER = 7000, 20, 8, 32
+_DOCUMENT, _QUESTION, _SAMPLES, _ANSWER, _STEPS = 7000, 20, 8, 32, 5
 
 
 def second_question() -> Iterator[Row]:
@@ -55,18 +55,19 @@ def eight_samples() -> Iterator[Row]:
     kvoffload.generate(model, ids, cache=cache, max_new_tokens=_ANSWER, do_sample=True, num_return_sequences=_SAMPLES)
     all_samples = cache.stats().device_bytes["cpu"]
     cache.crop(-_ANSWER)
-    caches = {name: make(model, _DOCUMENT + 4) for name, make in PEERS.items()}
+    caches = {name: make(model, _DOCUMENT + _STEPS) for name, make in PEERS.items()}
     for index, layer in enumerate(cache.layers):  # Prefill of eight rows would take the peers minutes.
         for peer in caches.values():
             peer.update(layer.keys, layer.values, index)
     caches["OffloadedCache"], logits = cache, {}
-
-    def decode(name: str) -> None:
-        options = {"max_new_tokens": 3, "do_sample": True, "disable_compile": True, **LOGITS}
-        logits[name] = model.generate(ids.expand(_SAMPLES, -1), cache=caches[name], **options).logits[0]
-        caches[name].crop(-3)
-
-    row = scaled(interleave({name: partial(decode, name) for name in caches}, 2), 1e3 / 3)
+    times: dict[str, list[float]] = {name: [] for name in caches}
+    options = {"max_new_tokens": _STEPS, "do_sample": True, "disable_compile": True, **LOGITS}
+    for name, each in 3 * list(caches.items()):
+        clock = TokenClock()
+        logits[name] = model.generate(ids.expand(_SAMPLES, -1), cache=each, streamer=clock, **options).logits[0]
+        each.crop(-_STEPS)
+        times[name].append(clock.per_token * 1e3)
+    row = {name: Timing.of(each) for name, each in times.items()}
     error = max(disagreement(each, logits["DynamicCache"]) for each in logits.values())
     yield row | {
         "vs best": speedup(row, "OffloadedCache", *PEERS),

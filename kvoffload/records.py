@@ -5,13 +5,17 @@ head's key followed by its value. Tokens come first so that any range of them is
 """
 
 import enum
+import mmap
+import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 _SCALE_BYTES = 8
+_MAPPED_BYTES = 128 << 10
 
 
 class Tier(enum.Enum):
@@ -114,6 +118,18 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, **where: Any) -> Tensor
     """An empty tensor that can be written in place both inside and outside `inference_mode`."""
     with torch.inference_mode(False):
         return torch.empty(shape, dtype=dtype, **where)
+
+
+def allocate_records(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On the CPU, pages of their own, which fill sooner and go back to the system when they are freed."""
+    size = torch.Size(shape).numel() * dtype.itemsize
+    if device.type != "cpu" or size < _MAPPED_BYTES or sys.platform != "linux":
+        return allocate(shape, dtype, device=device)
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(OSError):  # Fewer page faults and TLB misses, where the kernel has huge pages.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    with torch.inference_mode(False):
+        return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
 def bytes_of(tensor: Tensor) -> memoryview:

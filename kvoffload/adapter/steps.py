@@ -36,7 +36,7 @@ class Steps:
         if not self._lock.acquire(blocking=False):
             raise _in_use()
         self._thread = threading.get_ident()
-        self.checkpoint()
+        self._note_lengths()
 
     @contextmanager
     def reserved(self, model: PreTrainedModel) -> Iterator[Contents]:
@@ -68,7 +68,17 @@ class Steps:
         self.contents.reset()
 
     def checkpoint(self) -> None:
-        """Makes the present state the one that a failure goes back to."""
+        """Between the chunks of a step: makes the present state the one that a failure goes back to."""
+        self._fit_new_state()
+        self._note_lengths()
+
+    def _fit_new_state(self) -> None:
+        """The size of recurrent state is known only after the first tokens, when KV has been placed already."""
+        if self._lengths and not any(self._lengths) and not self.contents.has_only_blocks:
+            self.contents.tiers.free_staging()
+            self.contents.rebalance()
+
+    def _note_lengths(self) -> None:
         self._lengths = self._current_lengths()
         self._announced = self.contents.traits.announced
 
@@ -78,8 +88,8 @@ class Steps:
         if not succeeded and not self.contents.traits.refusal:
             self._undo()
         self._forget()
-        if succeeded and not any(self._lengths) and not self.contents.has_only_blocks:
-            self.contents.rebalance()  # Only now is the size of the recurrent state known.
+        if succeeded:
+            self._fit_new_state()
 
     def _check_thread(self, stepping: int | None) -> None:
         if {self._owner, stepping} - {None, threading.get_ident()}:

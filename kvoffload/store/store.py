@@ -11,7 +11,7 @@ from device_maps import placement
 from device_maps.errors import KVOffloadError, UnsupportedModelError
 from device_maps.placement import FEW_TOKENS, UNLIMITED
 from device_maps.resolver import META
-from kvoffload.records import Layout, Piece, Tier, allocate, pack
+from kvoffload.records import Layout, Piece, Tier, allocate_records, pack
 from kvoffload.store.segment import Segment
 from kvoffload.store.tiers import Tiers
 from kvoffload.transfer.link import gather_rows
@@ -259,7 +259,7 @@ class Store:
         return wanted
 
     def _allocate(self, capacity: int) -> Tensor:
-        return allocate((capacity, *self.record_shape), self.record_dtype, device=self.device)
+        return allocate_records((capacity, *self.record_shape), self.record_dtype, self.device)
 
     def _add_tail(self, start: int, capacity: int) -> Segment:
         self.segments.append(Segment(self._allocate(capacity), start, start))

@@ -77,14 +77,18 @@ class Tiers:
         for link in self.links.values():
             link.wait_for_uploads()
 
-    def clear(self) -> None:
-        """Frees the staging buffers and the file. Extents that forks still read stay alive."""
+    def free_staging(self) -> None:
+        """It is allocated again when it is needed, at the size that then fits."""
         self.settle()
         for ring in self._rings.values():
             ring.resize(0)
         self._rings.clear()
-        self.ledger.widest_token = 0
         self.ledger.staging.clear()
+
+    def clear(self) -> None:
+        """Frees the staging buffers and the file. Extents that forks still read stay alive."""
+        self.free_staging()
+        self.ledger.widest_token = 0
         self._file = None
         if self.ledger.limits is not None:
             self.ledger.limits.forget()

@@ -25,6 +25,7 @@ from kvoffload.transfer.link import pinned
 from kvoffload.transfer.read_ahead import view_slot
 
 _MADV_POPULATE_READ = 22
+_TRIM_BYTES = 256 << 10
 _libc = functools.cache(lambda: ctypes.CDLL(None, use_errno=True))
 
 
@@ -73,6 +74,9 @@ class Extent:
                 f"Cannot write {format_size(source.nbytes)} more of KV to {self.file.folder}: "
                 f"{error.strerror}. Free some space there, or pass another offload_folder."
             ) from error
+        if source.nbytes >= _TRIM_BYTES and hasattr(_libc(), "malloc_trim"):
+            # Memory is short, and glibc would keep several times the budget in the holes that prefill leaves.
+            _libc().malloc_trim(0)
         return Written(self)
 
     def read(self, source: Tensor, target: Tensor) -> Tensor:
