@@ -1,5 +1,6 @@
 """Compiled decoding matches eager decoding, with few graphs and nothing of our plumbing in them."""
 
+import gc
 import runpy
 import sys
 from functools import partial
@@ -80,8 +81,12 @@ def test_the_graph_has_no_stream_event_or_synchronisation(graphs, make):
     model(prompt(90)["input_ids"], cache=cache)
     step(prompt(1)["input_ids"], cache=cache)
     for graph, layers in zip(graphs, (1, 2), strict=True):
-        calls = [str(node.target).lower() for node in graph.graph.nodes if node.op.startswith("call")]
-        assert sum(call.startswith("kvoffload.attend") for call in calls) == layers
+        calls = [
+            getattr(node.target, "__name__", node.target).lower()
+            for node in graph.graph.nodes
+            if node.op.startswith("call")
+        ]
+        assert sum(call.startswith("attend") for call in calls) == layers
         assert not [
             c for c in calls if any(word in c for word in ("stream", "event", "sync", "wait", "record", "pin_"))
         ]
@@ -130,6 +135,7 @@ def test_one_compiled_layer_serves_all_layers_prompts_and_caches(graphs, make, p
         assert_same(actual, run(model.generate, inputs))
     assert len(graphs) == 1
     del actual
+    gc.collect()  # Tracing leaves the first cache in a cycle.
     assert "forward" not in vars(model.model.layers[0])
 
 
