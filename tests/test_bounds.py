@@ -147,3 +147,9 @@ def test_filled_under_inference_mode_and_used_outside(make, family):
     with torch.inference_mode():
         model(ids[:, :29], cache=cache)
     assert_close(model(ids[:, 29:], cache=cache).logits, model(ids).logits[:, 29:])
+
+
+def test_a_capacity_that_just_holds_the_answer_is_enough():
+    model, inputs = tiny_model("phi3", **rope("longrope", 48)), prompt(40)
+    actual = run(offloading(model), inputs, 20, cache=ResidentCache(model, max_cache_len=59))
+    assert_same(actual, run(model.generate, inputs, 20))

@@ -243,3 +243,11 @@ def test_the_example(tmp_path, monkeypatch, capsys):
     assert cache.get_seq_length() == len("The lighthouse keeper") + 40
     assert capsys.readouterr().out.startswith("The lighthouse keeper")
     assert len(path.read_text().splitlines()) < 40
+
+
+def test_a_compiled_forward_is_not_chunked_where_that_changes_the_result(graphs):
+    model, inputs = small_model(**rope("longrope", 32)), prompt(50)
+    expected = run(model.generate, inputs, 2)
+    model.forward = torch.compile(model.forward, backend=graphs)
+    with torch.compiler.set_stance("force_eager"):
+        assert_same(run(offloading(model), inputs, 2, prefill_chunk_size=20), expected)

@@ -126,3 +126,14 @@ def test_flash_attention_2_as_the_models_attention():
     )
     assert_close(ours.logits[0], stock.logits[0], 2e-2)
     assert ours.cache.stats().host_bytes
+
+
+def test_a_capture_survives_loading_a_file(gpus, tmp_path):
+    model, ids = on_gpus(tiny_model(), gpus(1)), prompt(21)["input_ids"].cuda()
+    cache = ResidentCache(model, max_cache_len=30)
+    model(ids[:, :20], cache=cache)
+    cache.save(tmp_path / "kv")
+    step = captured(model, cache, 1)
+    step(ids[:, :1])
+    cache.load(tmp_path / "kv")
+    assert_close(step(ids[:, 20:]), model(ids).logits[:, 20:])

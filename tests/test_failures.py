@@ -4,8 +4,10 @@ import gc
 import itertools
 import pickle
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import peft
 import psutil
 import pytest
 import torch
@@ -13,7 +15,7 @@ from transformers import DynamicCache
 
 import kvoffload
 from device_maps import memory
-from kvoffload import BudgetError, KVOffloadError, OffloadedCache, ResidentCache
+from kvoffload import BudgetError, KVOffloadError, OffloadedCache, ResidentCache, UnsupportedModelError
 from tests.models import assert_close, assert_same, count_tokens, offloading, on_gpus, prompt, run, tiny_model, to_gpu
 
 TOKEN_BYTES = 4 * 2 * 32 * 4
@@ -287,3 +289,23 @@ def test_a_soak_returns_everything_to_its_level(machine, tmp_path, record_proper
     record_property("soak", {"before": counts, "after": later_counts, "rss_growth": later_rss - rss})
     assert later_counts == counts
     assert later_rss - rss < 20 << 20
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gemma4_text", "falcon_h1"])
+def test_a_dropped_cache_is_freed_without_the_cycle_collector(family, tmp_path):
+    model = tiny_model(family)
+    gc.disable()
+    try:
+        cache = OffloadedCache(model, budget=60_000, offload_folder=tmp_path)
+        run(offloading(model), prompt(90, (0, 3)), cache=cache, prefill_chunk_size=40)
+        parts = [weakref.ref(part) for part in (cache, cache.layers[1].store, cache._contents.tiers)]
+        del cache
+        assert [part() for part in parts] == [None] * 3
+    finally:
+        gc.enable()
+
+
+def test_prefix_tuning_is_refused():
+    model = peft.get_peft_model(tiny_model(), peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    with pytest.raises(UnsupportedModelError, match="Prefix tuning"):
+        run(offloading(model), prompt(9))

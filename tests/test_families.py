@@ -153,3 +153,26 @@ def test_real_weights_give_stocks_tokens(name, kind):
         kvoffload.generate(model, **inputs, max_new_tokens=12).tolist()
         == model.generate(**inputs, max_new_tokens=12).tolist()
     )
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_whisper_starts_each_segment_of_a_long_recording_afresh(rows):
+    model, _ = seq2seq("whisper")
+    model.generation_config.update(min_new_tokens=None)
+    model.generation_config.no_timestamps_token_id = 126
+    inputs = {"input_features": torch.randn(rows, 8, 400), "attention_mask": torch.ones(rows, 400, dtype=torch.long)}
+    options = {
+        "return_timestamps": True,
+        "return_segments": True,
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
+
+    def logits(generate, **cache):
+        segments = generate(**inputs, max_new_tokens=6, **options, **cache)["segments"][0]
+        return torch.cat([torch.stack(segment["result"]["logits"]) for segment in segments])
+
+    expected = logits(model.generate)
+    assert len(expected) > 6
+    assert_close(logits(offloading(model)), expected)
+    assert_close(logits(model.generate, cache=ResidentCache(model)), expected)

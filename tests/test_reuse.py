@@ -210,3 +210,38 @@ def test_a_second_turn_on_qwen2_vl_after_another_chat():
     expected, counts = run(vision_model("qwen2_vl").generate, second), count_tokens(model)
     assert_same(run(offloading(model), second, cache=fork), expected)
     assert counts[0] == 13
+
+
+def test_adapters_chosen_by_row_are_neither_shared_nor_reused():
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["k_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(tiny_model(), config, "a")
+    model.add_adapter("b", config)
+    cache, twice = ResidentCache(model.eval()), as_prompt(DOCUMENT["input_ids"].expand(2, -1))
+    for names in (["a", "a"], ["b", "a"]):
+        assert computed(model, twice, cache, adapter_names=names, prefill_chunk_size=30) == 200
+    assert computed(model, twice, cache) == 101
+
+
+def test_activated_lora_is_read_in_one_pass():
+    start = DOCUMENT["input_ids"][0, 90:93].tolist()
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules=["k_proj"], init_lora_weights=False, alora_invocation_tokens=start
+    )
+    model = peft.get_peft_model(tiny_model(), config).eval()
+    assert_same(run(offloading(model), DOCUMENT, prefill_chunk_size=30), run(model.generate, DOCUMENT))
+
+
+def test_rope_frequencies_go_by_the_positions_and_not_by_the_padded_width():
+    model, longer = tiny_model(**rope("longrope", 48)), prompt(80, (16,))
+    cache = ResidentCache(model)
+    computed(model, first(longer, 56), cache)
+    assert computed(model, longer, cache) == 80
+
+
+def test_a_mistyped_argument_leaves_the_cache():
+    model = tiny_model()
+    cache = ResidentCache(model)
+    model(**DOCUMENT, cache=cache)
+    with pytest.raises(ValueError, match="max_new_tokenz"):
+        run(offloading(model), DOCUMENT, cache=cache, max_new_tokenz=3)
+    assert cache.get_seq_length() == 100

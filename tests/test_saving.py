@@ -193,3 +193,14 @@ def test_an_empty_cache_round_trips(tmp_path):
     model = tiny_model()
     ResidentCache(model).save(tmp_path / "kv")
     assert filled(model).load(tmp_path / "kv").get_seq_length() == 0
+
+
+@pytest.mark.parametrize("difference", ["buffer", "window"])
+def test_a_model_that_differs_in_a_buffer_or_a_window_is_another_model(difference, tmp_path):
+    saved = tiny_model("mistral")
+    other = tiny_model("mistral", sliding_window=None if difference == "window" else 8)
+    for model, value in [(saved, 1), (other, 1 + (difference == "buffer"))]:
+        model.model.layers[0].mlp.register_buffer("qweight", torch.full((3,), value))
+    filled(saved).save(tmp_path / "kv")
+    with pytest.raises(KVOffloadError, match="another model"):
+        ResidentCache(other).load(tmp_path / "kv")

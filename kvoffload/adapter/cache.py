@@ -21,6 +21,7 @@ Self = TypeVar("Self", bound="BlockCache")
 
 class BlockCache(Cache):
     def __init__(self, model: Any, options: Options) -> None:
+        stock.check_wrapper(model)
         model = stock.pretrained_in(model)
         self._contents = contents = Contents(model, options)
         self._steps = Steps(contents)

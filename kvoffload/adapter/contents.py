@@ -1,7 +1,7 @@
 """A cache's layers, and all that changes them together. The cache classes only give this transformers' names."""
 
 import copy
-import functools
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -56,10 +56,11 @@ class Contents:
         kinds = Cache(layers=layers)
         self.is_sliding, self.is_linear, self.is_dummy = kinds.is_sliding, kinds.is_linear, kinds.is_dummy
         decoder = decoder_of(model)
+        contents = weakref.ref(self)  # In a cycle, a dropped cache would keep its KV until the collector runs.
         self.ledger = Ledger(
             DeviceResolver(decoder),
             None if options.budget is None else Limits(options.budget),
-            functools.partial(stock.other_state, layers),
+            lambda: stock.other_state(getattr(contents(), "layers", [])),
             activation_bytes(model.config, model.dtype.itemsize),
             has_disk=options.folder is not None,
         )

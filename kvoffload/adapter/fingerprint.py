@@ -79,7 +79,11 @@ def _is_adapter(model: PreTrainedModel, name: str) -> bool:
 def _weights(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
     head = model.get_output_embeddings()  # No KV depends on it, and whether it is tied depends on the device map.
     for prefix, module in model.named_modules():
-        for name, weight in module.named_parameters(recurse=False) if module is not head else ():
+        # Quantized weights are often buffers.
+        buffers = [
+            pair for pair in module.named_buffers(recurse=False) if pair[0] not in module._non_persistent_buffers_set
+        ]
+        for name, weight in (*module.named_parameters(recurse=False), *buffers) if module is not head else ():
             if weight.is_meta:
                 weight = module._hf_hook.weights_map[name]
             yield f"{prefix}.{name}".replace(".base_layer.", "."), weight

@@ -29,7 +29,9 @@ class _Hooks(ExitStack):
         if _before_step not in model._forward_pre_hooks.values():  # A copy of a hooked model has them already.
             self.enter_context(model.register_forward_pre_hook(_before_step, with_kwargs=True))
             self.enter_context(model.register_forward_hook(_after_step, with_kwargs=True, always_call=True))
-        if hasattr(model, "prepare_inputs_for_generation") and not model.config.is_encoder_decoder:
+        if model.config.is_encoder_decoder and hasattr(model, "generate"):
+            self.wrap(model, "_prepare_cache_for_generation", _begin_seq2seq)
+        elif hasattr(model, "prepare_inputs_for_generation"):
             self.wrap(model, "prepare_inputs_for_generation", _prepare_inputs)
         if stock.is_pipelined(model):
             self.wrap(model, "forward", _forward_stage)
@@ -100,6 +102,21 @@ def _forward_layer(layer: nn.Module, forward: Callable[..., Any], /, *args: Any,
         if (steps := steps_of(argument)) and steps.contents.run_layer is not None:
             return steps.contents.run_layer(layer, forward, argument, args, kwargs)
     return forward(*args, **kwargs)
+
+
+def _begin_seq2seq(
+    model: PreTrainedModel,
+    prepare: Callable[..., Any],
+    /,
+    generation_config: Any,
+    model_kwargs: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Nothing says that the source is the last call's, and Whisper calls `generate` for each segment and retry."""
+    if _steps_in(model_kwargs) and not generation_config.is_assistant:
+        cache_in(model_kwargs).reset()
+    return prepare(generation_config, model_kwargs, *args, **kwargs)
 
 
 def _prepare_inputs(model: PreTrainedModel, prepare: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -55,6 +55,7 @@ def save(contents: Contents, path: Path) -> None:
         "model_type": contents.model.config.model_type,
         "tokens": str(length),
         "layers": json.dumps(layouts),
+        "windows": _windows(contents),
     }
     if (transcript := contents.transcript) is not None:
         entries |= {name: Entry.of(marks) for name, marks in zip(_MARKS, transcript.marks.unbind(2), strict=True)}
@@ -78,6 +79,10 @@ def load(contents: Contents, path: Path) -> None:
                 raise
     except OSError as error:
         raise KVOffloadError(f"Cannot load {path}: {error.strerror}.") from error
+
+
+def _windows(contents: Contents) -> str:
+    return json.dumps([getattr(layer, "sliding_window", None) for layer in contents.layers])
 
 
 def _check_layers(contents: Contents) -> None:
@@ -104,6 +109,8 @@ def _check_file(contents: Contents, file: TensorFile, path: Path) -> None:
             f"{path} was saved from another model: a {metadata['model_type']} whose weights or dtype differ from "
             "this one's. Load it with that model, or use another file."
         )
+    if metadata["windows"] != _windows(contents):
+        raise KVOffloadError(f"{path} was saved from another model: its layers have other sliding windows.")
     if not contents.options.int8 and any(f"layers.{index}.quantized" in file for index in range(len(contents.layers))):
         raise KVOffloadError(f"{path} holds 8-bit KV. Load it into an OffloadedCache with kv_dtype='int8'.")
 

@@ -33,6 +33,11 @@ def pretrained_in(model: Any) -> PreTrainedModel:
     raise ValueError(f"A cache needs the transformers model that will use it, not a {type(model).__name__}.")
 
 
+def check_wrapper(model: Any) -> None:
+    if getattr(getattr(model, "active_peft_config", None), "peft_type", None) in ("PREFIX_TUNING", "CARTRIDGE"):
+        raise UnsupportedModelError("Prefix tuning brings a cache of its own. Use the model without a cache argument.")
+
+
 def stock_layers(model: PreTrainedModel) -> list[Any]:
     supports_cache = getattr(model, "_supports_default_dynamic_cache", lambda: True)()
     if not {"cache", "past_key_values"} & set(inspect.signature(type(model).forward).parameters):

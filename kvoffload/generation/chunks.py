@@ -1,9 +1,14 @@
 """How many tokens of a prompt go through the model at once."""
 
+from typing import Any
+
+import torch
+
 from device_maps.footprint import SMALLEST_CHUNK, chunk_tokens
 from device_maps.memory import free_bytes
 from kvoffload.adapter import stock
 from kvoffload.adapter.contents import Contents
+from kvoffload.adapter.fingerprint import has_varying_rope
 from kvoffload.adapter.stage import least
 
 # Whether several tokens may follow a filled cache cannot be seen from outside a model, so these two lists come from
@@ -23,7 +28,17 @@ def can_continue(contents: Contents) -> bool:
     config = contents.model.config.get_text_config(decoder=True)
     is_right = contents.has_only_blocks or config.model_type in _CONTINUES_ITS_STATE
     is_right = is_right and getattr(config, "is_causal", True) and config.model_type not in _NEVER_CONTINUES
+    # Activated LoRA counts its tokens from the end of each call.
+    adapters = getattr(contents.model, "peft_config", {}).values()
+    is_right = is_right and not any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters)
     return bool(least(contents.model, is_right))
+
+
+def suits_stock_chunks(contents: Contents, generate_kwargs: dict[str, Any]) -> bool:
+    """transformers' own chunks cut through images, and each gets RoPE frequencies for its own length."""
+    inputs = {name for name, value in generate_kwargs.items() if isinstance(value, torch.Tensor)}
+    is_text = inputs <= {"inputs", "input_ids", "attention_mask", "position_ids"}
+    return is_text and not any(map(has_varying_rope, contents.model.modules())) and can_continue(contents)
 
 
 def chunk_size(contents: Contents, batch_size: int, length: int) -> int:

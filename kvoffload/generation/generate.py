@@ -65,7 +65,7 @@ def generate(
             cache.reset()
         elif _is_compiled(pretrained):
             cache.reset()
-            if chunks.can_continue(contents) and "inputs_embeds" not in generate_kwargs:
+            if chunks.suits_stock_chunks(contents, generate_kwargs):
                 size = config.prefill_chunk_size or chunks.chunk_size(contents, *prompt.shape)
                 generate_kwargs["prefill_chunk_size"] = size if size < prompt.shape[1] else None
         else:
@@ -74,8 +74,10 @@ def generate(
             prefill = Prefill(
                 cache,
                 remembers=remembers,
+                # PEFT hands these to its layers by hooks, out of our sight.
+                rows_differ=generate_kwargs.get("adapter_names") is not None,
                 chunk_size=config.prefill_chunk_size,
-                new_tokens=config.max_new_tokens or 0,
+                final_length=prompt.shape[1] + (config.max_new_tokens or 1) - 1,
                 min_last=_LONGEST_DRAFT if hides_draft else 1,
             )
             stack.enter_context(prefill.installed())

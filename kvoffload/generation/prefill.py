@@ -31,14 +31,22 @@ _PROGRESS = {"desc": "Reading the prompt", "unit": "token", "delay": 1.0, "leave
 
 class Prefill:
     def __init__(
-        self, cache: BlockCache, *, remembers: bool, chunk_size: int | None, new_tokens: int, min_last: int
+        self,
+        cache: BlockCache,
+        *,
+        remembers: bool,
+        rows_differ: bool,
+        chunk_size: int | None,
+        final_length: int,
+        min_last: int,
     ) -> None:
-        """`min_last` is how many of the last tokens' logits the caller may read."""
+        """With `rows_differ`, equal tokens need not have equal KV. The caller reads `min_last` tokens' logits."""
         self._cache, self._contents, self._steps = cache, cache._contents, cache._steps
         self._decoder = decoder_of(self._contents.model)
         self._rope = VaryingRope(self._decoder)
-        self._reuse = Reuse(self._contents, self._rope) if remembers else None
-        self._chunk_size, self._new_tokens, self._min_last = chunk_size, new_tokens, min_last
+        self._reuse = Reuse(self._contents, self._rope) if remembers and not rows_differ else None
+        self._rows_differ = rows_differ
+        self._chunk_size, self._final_length, self._min_last = chunk_size, final_length, min_last
         self._logits_to_keep = 0
         self._is_feeding = False
 
@@ -50,8 +58,6 @@ class Prefill:
             if self._decoder is not contents.model:
                 hooks.enter_context(self._decoder.register_forward_pre_hook(self._before_decoder, with_kwargs=True))
             hooks.enter_context(stages.overlapped(self._decoder))
-            if contents.transcript is None:
-                contents.rewind(0)
             contents.traits.appears_empty = True
             try:
                 yield
@@ -68,6 +74,12 @@ class Prefill:
     def _before_model(self, model: nn.Module, args: Any, kwargs: Any = None) -> None:
         if self._is_ours(kwargs):
             self._logits_to_keep = kwargs.get("logits_to_keep", 0)
+            traits = self._contents.traits
+            if traits.appears_empty and self._contents.transcript is None:  # Some models bypass the other hook.
+                traits.appears_empty = False
+                self._contents.rewind(0)
+                self._steps.checkpoint()
+                traits.appears_empty = True
 
     def _before_decoder(self, decoder: nn.Module, args: Any, kwargs: Any = None) -> Any:
         if not self._is_ours(kwargs):
@@ -78,8 +90,8 @@ class Prefill:
             return None
         self._contents.traits.appears_empty = False
         prompt = Prompt(decoder, args, kwargs)
-        answer = max(self._new_tokens - 1, 0)
-        self._contents.expect(prompt.length + min(answer, _EXPECTED_ANSWER), prompt.length + answer)
+        at_most = max(prompt.length, self._final_length)
+        self._contents.expect(min(at_most, prompt.length + _EXPECTED_ANSWER), at_most)
         if not (prompt.is_divisible() and isinstance(self._logits_to_keep, int)):
             self._contents.rewind(0)
             return None
@@ -91,11 +103,13 @@ class Prefill:
 
     def _feed(self, prompt: Prompt) -> dict[str, Any]:
         """Fills the cache with all but the last chunk, and returns the arguments for that one."""
-        uncuttable = prompt.uncuttable()
+        uncuttable, last_position = prompt.uncuttable(), prompt.last_position()
         last_start = cut_before(prompt.length - max(self._logits_to_keep, self._min_last), uncuttable)
         if not chunks.can_continue(self._contents):
             last_start = 0
-        shares_rows = prompt.batch_size > 1 and last_start >= _MIN_SHARED and not prompt.has_overlay
+        shares_rows = (
+            prompt.batch_size > 1 and last_start >= _MIN_SHARED and not (prompt.has_overlay or self._rows_differ)
+        )
         marks = prompt.marks() if shares_rows or self._reuse is not None else None
         phases = _shared_phases(marks[:, :last_start]) if shares_rows and marks is not None else []
         phases.append(Phase(prompt.length, list(range(prompt.batch_size))))
@@ -104,7 +118,7 @@ class Prefill:
         sources: list[int] = []
         start = 0
         if self._reuse is not None and marks is not None:
-            start, sources = self._reuse.match(marks, last_start, uncuttable)
+            start, sources = self._reuse.match(marks, last_position, last_start, uncuttable)
         self._contents.rewind(start)
         num_rows = len(phases[-2].rows) if len(phases) > 1 and phases[-2].end == last_start else prompt.batch_size
         size = self._chunk_size or chunks.chunk_size(self._contents, num_rows, prompt.length)
@@ -117,13 +131,13 @@ class Prefill:
                 self._contents.select_rows([sources[row] for row in rows])
             sources = [rows.index(leader) for leader in chunk.phase.leaders]
             if self._reuse is not None and marks is not None:
-                self._reuse.note_prompt(marks if len(rows) == len(marks) else marks[rows])
+                self._reuse.note_prompt(marks if len(rows) == len(marks) else marks[rows], last_position)
             self._steps.checkpoint()
             return prompt.part(chunk.start, chunk.end, rows, self._cache)
 
         if early:
             with (
-                self._rope.reaching(prompt.last_position()),
+                self._rope.reaching(last_position),
                 tqdm(total=prompt.length, initial=start, **_PROGRESS) as progress,
             ):
                 for chunk in early:

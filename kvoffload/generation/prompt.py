@@ -54,9 +54,9 @@ class Prompt:
         """The positions at which no chunk may begin, because the token before attends to them."""
         return set((self._sees_next().any(dim=0).nonzero().view(-1) + 1).tolist()) if self.has_overlay else set()
 
-    def last_position(self) -> Tensor:
+    def last_position(self, start: int = 0) -> Tensor:
         positions = self.arguments.get("position_ids")
-        return torch.tensor(self.length - 1) if positions is None else positions.max()
+        return torch.tensor(start + self.length - 1) if positions is None else positions.max()
 
     def marks(self, start: int = 0) -> Tensor:
         """What a `Transcript` keeps of these tokens, the first of which is at `start`."""
@@ -85,8 +85,6 @@ class Prompt:
             return tensor.index_select(dim, send(torch.tensor(rows), tensor.device))
 
         def cut(mask: Any) -> Any:
-            if isinstance(mask, dict):
-                return {kind: cut(each) for kind, each in mask.items()}
             if isinstance(mask, DeferredMask):
                 padding = None if mask.padding is None else select(mask.padding[:, :end])
                 return mask.for_step(cache, len(rows), end - start, padding)
@@ -97,8 +95,9 @@ class Prompt:
             if (tensor := arguments.get(name)) is not None:
                 rows_dim = tensor.ndim - 2 if name == "position_ids" else 0
                 arguments[name] = select(tensor.narrow(dim, start, end - start), rows_dim).contiguous()
-        if "attention_mask" in arguments:
-            arguments["attention_mask"] = cut(arguments["attention_mask"])
+        if (mask := arguments.get("attention_mask")) is not None:
+            by_kind = isinstance(mask, dict)
+            arguments["attention_mask"] = {kind: cut(each) for kind, each in mask.items()} if by_kind else cut(mask)
         return arguments
 
     def _sees_next(self) -> Tensor:

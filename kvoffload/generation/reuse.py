@@ -24,18 +24,20 @@ class Reuse:
         self._step: list[Tensor] = []
         """The marks of the groups of rows that have taken the present step."""
 
-    def match(self, marks: Tensor, most: int, uncuttable: Container[int]) -> tuple[int, list[int]]:
+    def match(
+        self, marks: Tensor, last_position: Tensor, most: int, uncuttable: Container[int]
+    ) -> tuple[int, list[int]]:
         """How many tokens of every row are cached, at most `most`, and the cached row that has them."""
         contents, transcript = self._contents, self._contents.transcript
         matches = [(0, 0)]
-        if transcript is not None and transcript.context == self.context(marks.shape[1]):
+        if transcript is not None and transcript.context == self.context(last_position):
             matches = list(map(transcript.best_match, marks))
         length = least(contents.model, cut_before(min(most, *(length for length, _ in matches)), uncuttable))
         return (length, [row for _, row in matches]) if least(contents.model, contents.can_rewind(length)) else (0, [])
 
-    def note_prompt(self, marks: Tensor) -> None:
+    def note_prompt(self, marks: Tensor, last_position: Tensor) -> None:
         """Notes the rows' whole prompts ahead of their KV. What is not computed in the end must be forgotten."""
-        context = self.context(marks.shape[1])
+        context = self.context(last_position)
         self._contents.transcript = None if context is None else Transcript(marks, context)
 
     def note_step(self, position: int, step: Prompt) -> None:
@@ -44,12 +46,12 @@ class Reuse:
             return
         self._step.append(step.marks(position))
         if sum(map(len, self._step)) == len(transcript.marks):
-            if transcript.context == self.context(position + step.length):
+            if transcript.context == self.context(step.last_position(position)):
                 self._contents.transcript = transcript.extended(torch.cat(self._step))
             self._step = []
 
-    def context(self, length: int) -> str | None:
-        regime = self._rope.regime(length)
+    def context(self, last_position: Tensor | int) -> str | None:
+        regime = self._rope.regime(last_position)
         return None if regime is None else self._fingerprint + regime
 
 
@@ -58,5 +60,5 @@ def holds(cache: BlockCache, ids: Tensor) -> bool:
     contents = cache._contents
     transcript, reuse = contents.transcript, Reuse(contents, VaryingRope(decoder_of(contents.model)))
     has_ids = transcript is not None and torch.equal(transcript.marks[..., 0], ids.cpu())
-    is_current = transcript is not None and transcript.context == reuse.context(ids.shape[1])
+    is_current = transcript is not None and transcript.context == reuse.context(ids.shape[1] - 1)
     return bool(least(contents.model, has_ids and is_current))

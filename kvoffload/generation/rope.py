@@ -15,15 +15,15 @@ class VaryingRope:
     def __init__(self, decoder: nn.Module) -> None:
         self._modules: list[Any] = [module for module in decoder.modules() if has_varying_rope(module)]
 
-    def regime(self, length: int) -> str | None:
-        """Equal for two lengths at which the frequencies are; `None` where they depend on earlier calls too."""
+    def regime(self, last_position: Tensor | int) -> str | None:
+        """Equal for two calls at which the frequencies are; `None` where they depend on earlier calls too."""
         regimes = []
         for module in self._modules:
             parameters = module.config.rope_parameters
             for rope in [parameters] if "rope_type" in parameters else parameters.values():
                 if rope["rope_type"] == "longrope":
-                    regimes.append("long" if length > rope["original_max_position_embeddings"] else "short")
-                elif "dynamic" in rope["rope_type"] and length >= module.original_max_seq_len:
+                    regimes.append("long" if last_position >= rope["original_max_position_embeddings"] else "short")
+                elif "dynamic" in rope["rope_type"] and last_position + 1 >= module.original_max_seq_len:
                     return None
         return " ".join(regimes)
 

@@ -75,11 +75,12 @@ class FixedStore(Store):
     def take(self, source: Store) -> None:
         self.clear()
         if source.length:
-            if (source.layout, source.device) != (self.layout, self.device):
-                self.place(source.layout, source.batch_size, source.device)
+            self.place(source.layout, source.batch_size, source.device)
             self._refill(source.segments[0].piece(), source.batch_size)
 
     def place(self, layout: Layout, batch_size: int, device: torch.device) -> None:
+        if self.buffer is not None and (layout, batch_size, device) == (self.layout, self.batch_size, self.device):
+            return  # A captured graph has these addresses.
         self.buffer = self.counter = None
         super().place(layout, batch_size, device)
         self.buffer = self._allocate(self.capacity + 1)
@@ -90,8 +91,7 @@ class FixedStore(Store):
 
     def _refill(self, piece: Piece, batch_size: int) -> None:
         records = gather_rows(piece)
-        if batch_size != self.batch_size:
-            self.place(self.layout, batch_size, self.device)
+        self.place(self.layout, batch_size, self.device)
         self.truncate(0)
         self.extend(Piece(records, 0))
 
