@@ -53,7 +53,12 @@ def llama(
     **sizes: int,
 ) -> Any:
     """Random weights. By default Llama-3.1-8B's attention in four thin layers, so that KV reads dominate."""
-    thin = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 4, "vocab_size": 1024}
+    thin = {
+        "hidden_size": 256 - 256 % (group * kv_heads),
+        "intermediate_size": 512,
+        "num_hidden_layers": 4,
+        "vocab_size": 1024,
+    }
     shape = {"num_attention_heads": group * kv_heads, "num_key_value_heads": kv_heads, "head_dim": width}
     config = LlamaConfig(**(thin | sizes), **shape, max_position_embeddings=1 << 20, eos_token_id=None, pad_token_id=0)
     torch.manual_seed(0)

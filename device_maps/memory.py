@@ -1,5 +1,6 @@
 """How much memory a process can still take."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
+_NO_LIMIT = 1 << 62
 # For each controller name (v2 has none): the limit, the usage, and the usage that the kernel can reclaim.
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current", ("inactive_file", "active_file")),
@@ -23,7 +25,7 @@ _CGROUP_FILES = {
 def free_bytes(device: torch.device) -> int:
     """Bytes that can be allocated on `device` now, within any container limit or per-process cap."""
     if device.type == "cpu":
-        return max(0, min(psutil.virtual_memory().available, *_cgroup_room(), 1 << 62))
+        return max(0, min(psutil.virtual_memory().available, *_cgroup_room(), _NO_LIMIT))
     if device.type != "cuda":  # Apple GPUs and the like share the host's memory.
         return free_bytes(torch.device("cpu"))
     free, total = torch.cuda.mem_get_info(device)
@@ -40,16 +42,22 @@ def headroom(available: int) -> int:
 
 def _cgroup_room() -> Iterator[int]:
     """What is left under the limit of this process's cgroup and of each of its parents."""
-    if not _OWN_CGROUPS.exists():
-        return
-    for line in _OWN_CGROUPS.read_text().splitlines():
-        _, controller, path = line.split(":", 2)
-        if controller not in _CGROUP_FILES:
-            continue
+    for folder, controller in _limited_cgroups(_CGROUP_ROOT, _OWN_CGROUPS):
         limit_file, usage_file, reclaimable = _CGROUP_FILES[controller]
+        with suppress(OSError, ValueError):  # The limit was lifted.
+            room = int((folder / limit_file).read_text()) - int((folder / usage_file).read_text())
+            counters = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            yield room + sum(int(counters.get(name, 0)) for name in reclaimable)
+
+
+@functools.cache
+def _limited_cgroups(root: Path, own: Path) -> list[tuple[Path, str]]:
+    limited = []
+    for line in own.read_text().splitlines() if own.exists() else ():
+        _, controller, path = line.split(":", 2)
         group = Path(path.lstrip("/"))
-        for folder in (_CGROUP_ROOT / controller / name for name in (group, *group.parents)):
+        for folder in (root / controller / name for name in (group, *group.parents) if controller in _CGROUP_FILES):
             with suppress(OSError, ValueError):  # No such file, or a limit of "max".
-                room = int((folder / limit_file).read_text()) - int((folder / usage_file).read_text())
-                counters = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                yield room + sum(int(counters.get(name, 0)) for name in reclaimable)
+                if int((folder / _CGROUP_FILES[controller][0]).read_text()) < _NO_LIMIT:
+                    limited.append((folder, controller))
+    return limited

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 _SCALE_BYTES = 8
-_MAPPED_BYTES = 128 << 10
+_MAPPED_BYTES = 8 << 20
 
 
 class Tier(enum.Enum):

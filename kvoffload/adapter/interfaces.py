@@ -23,6 +23,7 @@ from kvoffload.attention.device import Scoring
 _KNOWN = ("sdpa", "eager", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
 # Tensors that a model passes to every attention function, though none of the known ones scores with them.
 _BYSTANDERS = ("position_ids", "cache_position", "token_type_ids", "mm_token_type_ids", "labels", "s_aux")
+_SHORT_PROMPT = 128
 
 
 @functools.cache
@@ -54,6 +55,9 @@ def _attention(name: str, original: Callable[..., Any], /, *args: Any, **kwargs:
         module, query = args[:2]
         mask = args[4] if len(args) == 5 else kwargs.get("attention_mask")
         _check_belongs(update, module, mask)
+        if _is_short_start(update):
+            kwargs = {key: _resolved(value) for key, value in kwargs.items()}
+            return original(module, query, update.keys, update.values, *map(_resolved, args[4:]), **kwargs)
         padding = mask.padding if isinstance(mask, DeferredMask) else None
         scoring = _scoring(name, update, module, query, padding, kwargs)
         if scoring is not None and isinstance(mask, DeferredMask):
@@ -76,6 +80,13 @@ def _untouched_update(keys: Any, values: Any) -> Update | None:
     is_pair = keys.update is values.update and values.is_values and not keys.is_values
     # Once built, the tensors are the model's to change in place.
     return keys.update if is_pair and keys.update.tensors is None else None
+
+
+def _is_short_start(update: Update) -> bool:
+    """A short prompt has no KV but its own, and on a CPU the model's attention is then the quickest."""
+    if update.pieces is None or not update.keys.is_cpu:
+        return False
+    return 1 < update.keys.shape[2] == update.pieces[-1].end <= _SHORT_PROMPT
 
 
 def _check_belongs(update: Update, module: nn.Module, mask: Any) -> None:
