@@ -63,7 +63,7 @@ def on_smollm2() -> Iterator[Row]:
 def by_context() -> Iterator[Row]:
     """Decoding Llama-3.1-8B's attention shape in four thin layers, bf16, ms a token"""
     model = llama()
-    for tokens in (1024, 8192, 32_768, 65_536, 81_920):
+    for tokens in (8192, 16_384, 32_768, 65_536, 81_920):
         yield measure(model, tokens, steps=8 if tokens < 10_000 else 3, repeats=3, memory=True)
 
 
@@ -85,5 +85,5 @@ def _peak_bytes(make: Callable[[], Decoder]) -> int:
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     start = next(index for index, event in enumerate(events) if event.name() == "decoding")
     peak = max(itertools.islice(itertools.accumulate(event.nbytes() for event in events), start, None))
-    # Our KV is mapped, which the profiler does not see.
+    # At these lengths our KV is mapped, which the profiler does not see.
     return peak + (decoder.cache.stats().device_bytes["cpu"] if hasattr(decoder.cache, "stats") else 0)

@@ -37,14 +37,17 @@ class Scale(NamedTuple):
     model: tuple[tuple[str, int], ...]
     tokens: int
     budget: int
-    """With four times the tokens, the process is capped at the weights and five times this."""
+    room: int
+    """What the capped process has beside the weights."""
     short: int
     full: int
     trace: Path | None
 
 
-FULL = Scale(tuple(LLAMA_8B.items()), 131_072, 1 << 30, 1000, 8192, Path("results/prefetch-trace.json"))
-TOY = Scale((("num_hidden_layers", 2), ("kv_heads", 2), ("group", 2), ("hidden_size", 64)), 256, 200_000, 20, 60, None)
+FULL = Scale(tuple(LLAMA_8B.items()), 131_072, 1 << 30, 5 << 30, 1000, 8192, Path("results/prefetch-trace.json"))
+TOY = Scale(
+    (("num_hidden_layers", 2), ("kv_heads", 2), ("group", 2), ("hidden_size", 64)), 256, 200_000, 2 << 20, 20, 60, None
+)
 
 
 @functools.lru_cache(maxsize=1)
@@ -116,7 +119,7 @@ def longest(scale: Scale) -> Iterator[Row]:
     """Four times the tokens in a capped process, with the first layer checked against fp32 attention"""
     model, seen = _model(scale), {}
     attention, cache = model.model.layers[0].self_attn, OffloadedCache(model)
-    cap = model.get_memory_footprint() + 5 * scale.budget + (scale is TOY) * (4 << 20)
+    cap = model.get_memory_footprint() + scale.room
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()

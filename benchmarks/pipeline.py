@@ -22,7 +22,7 @@ _WAYS = ("stock", "no overlap", "kvoffload")
 
 
 def two_ranks() -> Iterator[Row]:
-    """SmolLM2-135M in fp32 on two ranks: ms for a prefill, or for a step of decoding"""
+    """SmolLM2-135M on two ranks: ms for a prefill, or for a step of decoding"""
     environment = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": "2", "CUDA_VISIBLE_DEVICES": ""}
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
         ranks = [pool.submit(in_fresh_process, on_rank, folder, RANK=r, LOCAL_RANK=r, **environment) for r in "01"]
@@ -33,11 +33,15 @@ def two_ranks() -> Iterator[Row]:
 
 def on_rank(folder: str) -> list[Row]:
     dist.init_process_group("gloo", Path(folder, "store").as_uri(), rank=int(os.environ["RANK"]), world_size=2)
-    split = DistributedConfig(pp_size=2)
-    model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32, distributed_config=split)
-    model.generation_config.eos_token_id = None
-    kvoffload.generate(model, real_text(40), max_new_tokens=2)
-    return [_prefill(model), _decoding(model)]
+    rows = []
+    for dtype in ("bfloat16", "float32"):
+        model = AutoModelForCausalLM.from_pretrained(
+            SMOLLM2, dtype=dtype, distributed_config=DistributedConfig(pp_size=2)
+        )
+        model.generation_config.eos_token_id = None
+        kvoffload.generate(model, real_text(40), max_new_tokens=2)
+        rows += [{"dtype": dtype, **work(model)} for work in (_prefill, _decoding)]
+    return rows
 
 
 def _race(ways: dict[str, Any], measure: str, repeats: int) -> Row:
@@ -49,9 +53,9 @@ def _race(ways: dict[str, Any], measure: str, repeats: int) -> Row:
             outputs[way] = generate(streamer=(clock := TokenClock()), **LOGITS)
             row[way].append(getattr(clock, measure))
     stock, ours = outputs["stock"], outputs["kvoffload"]
-    if not torch.equal(ours.sequences, stock.sequences):
-        raise AssertionError("The tokens differ from stock's")
-    return row | {"error": disagreement(torch.stack(ours.logits), torch.stack(stock.logits))}
+    # In bf16 a near tie can go either way, and the rows then part for good.
+    same = (ours.sequences == stock.sequences)[:, -len(ours.logits) :].float().mean()
+    return row | {"equal tokens": float(same), "error": disagreement(ours.logits[0], stock.logits[0])}
 
 
 def _prefill(model: Any) -> Row:

@@ -10,7 +10,7 @@ _STYLES = {"OffloadedCache": "o-", "StaticCache": "s--", "DynamicCache": "x:"}
 
 def draw(results: Path, path: Path) -> None:
     result = json.loads(results.read_text())["context"]
-    rows = [row for row in result["rows"] if row["tokens"] >= 1000]
+    rows = result["rows"]
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     speed, memory = figure.subplots(1, 2)
     for name, style in _STYLES.items():

@@ -309,3 +309,14 @@ def test_prefix_tuning_is_refused():
     model = peft.get_peft_model(tiny_model(), peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     with pytest.raises(UnsupportedModelError, match="Prefix tuning"):
         run(offloading(model), prompt(9))
+
+
+def test_a_fault_while_rows_are_reordered(monkeypatch):
+    model = tiny_model()
+    cache = ResidentCache(model)
+    model(prompt(9, (0, 0))["input_ids"], cache=cache)
+    monkeypatch.setattr(cache.layers[2], "reorder_cache", lambda rows: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        cache.reorder_cache(torch.tensor([1, 0]))
+    with pytest.raises(KVOffloadError, match="reset"):
+        model(prompt(1, (0, 0))["input_ids"], cache=cache)

@@ -12,7 +12,7 @@ from transformers import Cache
 from device_maps.errors import KVOffloadError, UnsupportedModelError
 from kvoffload.adapter import hooks, interfaces, saving, stock
 from kvoffload.adapter.contents import Contents, Options, StepFilled
-from kvoffload.adapter.layer import RemoteLayer
+from kvoffload.adapter.special_layers import RemoteLayer
 from kvoffload.adapter.stats import Stats
 from kvoffload.adapter.steps import Steps
 

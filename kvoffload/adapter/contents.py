@@ -15,8 +15,10 @@ from device_maps.errors import KVOffloadError, over_capacity
 from device_maps.footprint import activation_bytes
 from device_maps.resolver import DeviceResolver, decoder_of
 from kvoffload.adapter import stock
-from kvoffload.adapter.layer import BlockLayer, HybridLayer, RemoteLayer, Traits
+from kvoffload.adapter.layer import BlockLayer
+from kvoffload.adapter.special_layers import HybridLayer, RemoteLayer
 from kvoffload.adapter.stock import has_state
+from kvoffload.adapter.traits import INTERRUPTED, Traits
 from kvoffload.attention.reader import Decode, Reader
 from kvoffload.store.fixed import FixedStore
 from kvoffload.store.ledger import Ledger
@@ -140,10 +142,12 @@ class Contents:
         if not indices or not all(0 <= index < batch_size for index in indices):
             raise ValueError(f"Cannot select rows {indices} of a batch of {batch_size}.")
         rows = torch.tensor(indices, device="cpu")
+        self.traits.refusal = INTERRUPTED  # Until every layer has the same rows again.
         for layer in self.layers + self.cross_layers:
             layer.reorder_cache(rows)
         if self.transcript is not None:
             self.transcript = self.transcript.with_rows(indices)
+        self.traits.refusal = None
         if len(indices) > batch_size:
             self.rebalance()
 

@@ -8,12 +8,11 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
-from device_maps.errors import KVOffloadError
 from kvoffload.adapter import stock
-from kvoffload.adapter.contents import Contents
+from kvoffload.adapter.continuing import continue_from
 from kvoffload.adapter.stage import stage_of
 from kvoffload.adapter.steps import Steps, steps_of
 
@@ -123,35 +122,10 @@ def _prepare_inputs(model: PreTrainedModel, prepare: Callable[..., Any], /, *arg
     if not (steps := _steps_in(kwargs)):
         return prepare(*args, **kwargs)
     if kwargs.get("is_first_iteration") and args and steps.contents.length:
-        _continue_from(steps.contents, args[0], kwargs)
+        continue_from(steps.contents, args[0], kwargs)
     inputs = prepare(*args, **kwargs)
     if cache_in(inputs) is not None or not hasattr(model.config, "original_max_position_embeddings"):
         return inputs
     # Phi-3 starts again with a stock cache when its RoPE changes. Start again with ours instead.
     steps.contents.rewind(0)
     return inputs | {"cache": cache_in(kwargs)}
-
-
-def _continue_from(contents: Contents, ids: Tensor, kwargs: dict[str, Any]) -> None:
-    """Mends what stock `generate` gets wrong about a filled cache."""
-    length, num_rows = int(contents.length), contents.batch_size
-    if kwargs.get("next_sequence_length") is None and _is_whole_draft(contents, ids, kwargs):
-        kwargs["next_sequence_length"] = ids.shape[1] - length
-    if (num_new := kwargs.get("next_sequence_length")) is not None and num_new <= 0:
-        raise KVOffloadError(
-            f"The cache holds {length:,} tokens, which leaves none of the prompt's {length + num_new:,} to compute. "
-            "Call reset() first, or use kvoffload.generate, which keeps only the common prefix."
-        )
-    if num_new is not None and 0 < num_rows < len(ids) and len(ids) % num_rows == 0:  # Beams or samples.
-        prefixes = ids[:, :length].unflatten(0, (num_rows, -1))
-        if (prefixes == prefixes[:, :1]).all():
-            contents.select_rows([row * num_rows // len(ids) for row in range(len(ids))])
-
-
-def _is_whole_draft(contents: Contents, ids: Tensor, kwargs: dict[str, Any]) -> bool:
-    """Assisted decoding, which records the past, begins with the whole prompt whatever the cache holds."""
-    if not contents.recording_layers:
-        return False
-    if (mask := kwargs.get("attention_mask")) is not None:
-        return mask.shape[1] == ids.shape[1]
-    return (positions := kwargs.get("position_ids")) is not None and not positions[..., 0].any()

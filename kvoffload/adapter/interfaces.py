@@ -15,9 +15,9 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from kvoffload.adapter.deferred import Deferred, real
-from kvoffload.adapter.layer import another_model
 from kvoffload.adapter.mask import DeferredMask, is_ours
 from kvoffload.adapter.states import DeferredStates, Update
+from kvoffload.adapter.traits import another_model
 from kvoffload.attention.device import Scoring
 
 _KNOWN = ("sdpa", "eager", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")

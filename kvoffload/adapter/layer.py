@@ -1,68 +1,22 @@
 """A transformers cache layer on top of a store."""
 
-import copy
-import weakref
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
-from transformers.cache_utils import CacheLayerMixin, DummyLayer, LinearAttentionLayer
+from transformers.cache_utils import CacheLayerMixin
 
-from device_maps.errors import KVOffloadError, UnsupportedModelError, over_capacity
+from device_maps.errors import KVOffloadError, UnsupportedModelError
 from kvoffload.adapter import ops
 from kvoffload.adapter.mask import KVLength
 from kvoffload.adapter.states import DeferredStates, Update
+from kvoffload.adapter.traits import Traits
 from kvoffload.attention import counted
 from kvoffload.attention.device import Scoring
-from kvoffload.attention.reader import Reader
 from kvoffload.records import Layout, Piece, Tier
 from kvoffload.store.fixed import FixedStore
-from kvoffload.store.store import Store, window_start
+from kvoffload.store.store import Store
 from kvoffload.transfer.link import is_capturing
-
-
-@dataclass(eq=False)
-class Traits:
-    """What all layers of one cache share."""
-
-    config: PreTrainedConfig
-    module_ids: frozenset[int]
-    describes_attention: bool
-    """Whether the model also runs on a generic kernel, so that a call's keywords say all that it computes."""
-    reader: Reader
-    max_length: int | None
-    lead: Store | None = None
-    """The first store to run in a step."""
-    announced: KVLength | None = None
-    """Set when the model asks for the sizes of a step's mask, which tells its updates from a user's."""
-    refusal: str | None = None
-    """Why the cache cannot be used now."""
-    appears_empty: bool = False
-    """Set while `generate` prepares a prompt of which the cache may hold a prefix."""
-    rows: slice | None = None
-    """Set while the rows of a batch take a step in groups: those whose turn it is."""
-
-    def mask_sizes(self, layer: int, window: int | None, length: Any, query_length: int) -> tuple[Any, Any]:
-        if isinstance(length, Tensor):
-            offset = 0 if window is None else (length - window + 1).clamp_min(0)
-            return length + query_length - offset, offset
-        self.check_room(length + query_length)
-        offset = window_start(window, length)
-        self.announced = kv_length = KVLength(length + query_length - offset)
-        kv_length.layer, kv_length.capacity = layer, self.max_length
-        return kv_length, offset
-
-    def check_room(self, length: int) -> None:
-        if self.refusal:
-            raise KVOffloadError(self.refusal)
-        if self.max_length is not None and length > self.max_length:
-            raise over_capacity(length, self.max_length)
-
-
-def another_model() -> KVOffloadError:
-    return KVOffloadError("This cache was made for another model. Make one for the model that is called.")
 
 
 class BlockLayer(CacheLayerMixin):
@@ -244,59 +198,6 @@ class BlockLayer(CacheLayerMixin):
         if traits.rows is not None:
             return self.store.append_rows(keys, values, traits.rows)
         return self.store.append(keys, values)
-
-
-class HybridLayer(BlockLayer, LinearAttentionLayer):
-    """A layer with both attention and recurrent state, as in Falcon-H1 and Zamba."""
-
-    device: Any = None  # The recurrent half assigns its own.
-
-    def __init__(self, store: Store, traits: Traits, sliding_window: int | None, number_of_states: int) -> None:
-        BlockLayer.__init__(self, store, traits, sliding_window)
-        LinearAttentionLayer.__init__(self, number_of_states)
-
-    def lazy_initialization(self, *states: Tensor, **recurrent: Any) -> None:
-        if states:
-            BlockLayer.lazy_initialization(self, *states)
-        else:
-            LinearAttentionLayer.lazy_initialization(self, **recurrent)
-
-    def activate_past_recording(self, **kwargs: Any) -> None:
-        LinearAttentionLayer.activate_past_recording(self, **kwargs)
-
-    def crop(self, tokens_to_remove: int) -> None:
-        LinearAttentionLayer.crop(self, tokens_to_remove)
-        BlockLayer.crop(self, tokens_to_remove)
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        LinearAttentionLayer.reorder_cache(self, beam_idx)
-        BlockLayer.reorder_cache(self, beam_idx)
-
-    def reset(self) -> None:
-        BlockLayer.reset(self)
-        LinearAttentionLayer.__init__(self, self.number_of_states)
-
-    def take_recurrent_state(self, source: "HybridLayer") -> None:
-        for name in vars(LinearAttentionLayer(self.number_of_states)):
-            setattr(self, name, copy.deepcopy(getattr(source, name)))
-
-
-class RemoteLayer(DummyLayer, CacheLayerMixin):
-    """A layer on another rank. Masks are made for it all the same, so it knows the length."""
-
-    def __init__(self, index: int, contents: Any, sliding_window: int | None) -> None:
-        super().__init__()
-        self.index, self.sliding_window = index, sliding_window
-        self._contents = weakref.proxy(contents)
-
-    def get_seq_length(self) -> int:
-        return int(self._contents.length)
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self._contents.traits.mask_sizes(self.index, self.sliding_window, self.get_seq_length(), query_length)
-
-    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        """There is nothing to hold."""
 
 
 class _NoBackward(torch.autograd.Function):

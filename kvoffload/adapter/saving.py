@@ -13,7 +13,8 @@ from device_maps.errors import KVOffloadError, UnsupportedModelError
 from device_maps.placement import BLOCK_BYTES
 from kvoffload.adapter.contents import Contents
 from kvoffload.adapter.fingerprint import model_fingerprint
-from kvoffload.adapter.layer import BlockLayer, HybridLayer
+from kvoffload.adapter.layer import BlockLayer
+from kvoffload.adapter.special_layers import HybridLayer
 from kvoffload.adapter.stock import has_state
 from kvoffload.records import Layout, Piece, Tier, runs_of
 from kvoffload.store.store import Store

@@ -20,7 +20,7 @@ from device_maps.errors import UnsupportedModelError
 from device_maps.placement import UNLIMITED
 from kvoffload.adapter import stock
 from kvoffload.adapter.contents import Contents, StepFilled
-from kvoffload.adapter.steps import INTERRUPTED
+from kvoffload.adapter.traits import INTERRUPTED
 from kvoffload.transfer.channel import Channel, Kind
 
 _STAGES: "weakref.WeakKeyDictionary[PreTrainedModel, Stage]" = weakref.WeakKeyDictionary()

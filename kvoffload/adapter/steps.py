@@ -5,15 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from device_maps.errors import KVOffloadError
 from kvoffload.adapter import stock
 from kvoffload.adapter.contents import Contents
-from kvoffload.adapter.layer import another_model
+from kvoffload.adapter.traits import INTERRUPTED, another_model
 from kvoffload.transfer.link import is_capturing
-
-INTERRUPTED = "An earlier step on this cache was interrupted and cannot be undone. Call reset() before using it again."
 
 
 class Steps:
@@ -37,6 +36,15 @@ class Steps:
             raise _in_use()
         self._thread = threading.get_ident()
         self._note_lengths()
+
+    def end(self, *, succeeded: bool) -> None:
+        if self._thread != threading.get_ident():
+            return
+        if not succeeded and not self.contents.traits.refusal:
+            self._undo()
+        self._forget()
+        if succeeded:
+            self._fit_new_state()
 
     @contextmanager
     def reserved(self, model: PreTrainedModel) -> Iterator[Contents]:
@@ -62,7 +70,7 @@ class Steps:
         return self.contents
 
     def reset(self) -> None:
-        # A step that Ctrl-C ended in the main thread cannot be told from one that runs, so only generation counts.
+        # Another thread's step may be one that Ctrl-C ended, so only a reservation stands in the way.
         self._check_thread(None)
         self._forget()
         self.contents.reset()
@@ -81,15 +89,6 @@ class Steps:
     def _note_lengths(self) -> None:
         self._lengths = self._current_lengths()
         self._announced = self.contents.traits.announced
-
-    def end(self, *, succeeded: bool) -> None:
-        if self._thread != threading.get_ident():
-            return
-        if not succeeded and not self.contents.traits.refusal:
-            self._undo()
-        self._forget()
-        if succeeded:
-            self._fit_new_state()
 
     def _check_thread(self, stepping: int | None) -> None:
         if {self._owner, stepping} - {None, threading.get_ident()}:
@@ -113,8 +112,7 @@ class Steps:
         tokens = next((candidate for candidate in candidates if candidate is not None), None)
         if tokens is None or tokens.ndim < 2:
             return
-        if not tokens.numel():
-            raise ValueError(f"The prompt is empty: its shape is {tuple(tokens.shape)}.")
+        check_not_empty(tokens)
         # Past the table a GPU would hit a device assert, which ends every later use of it.
         if self._num_positions and (needed := self.contents.length + tokens.shape[1]) > self._num_positions:
             if (positions := kwargs.get("position_ids")) is not None:
@@ -138,6 +136,11 @@ class Steps:
                 store.truncate(length)
             self.contents.forget_after(int(self.contents.length))
             traits.refusal = None
+
+
+def check_not_empty(prompt: Tensor) -> None:
+    if not prompt.numel():
+        raise ValueError(f"The prompt is empty: its shape is {tuple(prompt.shape)}.")
 
 
 def steps_of(cache: Any) -> Steps | None:

@@ -18,7 +18,9 @@ from transformers.cache_utils import (
 
 from device_maps.errors import UnsupportedModelError
 from device_maps.resolver import decoder_of
-from kvoffload.adapter.layer import BlockLayer, HybridLayer, Traits
+from kvoffload.adapter.layer import BlockLayer
+from kvoffload.adapter.special_layers import HybridLayer
+from kvoffload.adapter.traits import Traits
 from kvoffload.store.store import Store
 
 _ATTENTION = (DynamicLayer, DynamicSlidingWindowLayer)

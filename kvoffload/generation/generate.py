@@ -5,19 +5,16 @@ from typing import Any
 
 from torch import Tensor
 from transformers import CompileConfig, PreTrainedModel
-from transformers.generation import GenerationMode
 
 from device_maps.resolver import decoder_of
 from kvoffload.adapter import stock
 from kvoffload.adapter.cache import BlockCache
 from kvoffload.adapter.caches import OffloadedCache
 from kvoffload.adapter.seq2seq import Seq2SeqCache
+from kvoffload.adapter.steps import check_not_empty
 from kvoffload.generation import chunks, compiled, pipeline
 from kvoffload.generation.prefill import Prefill
 from kvoffload.store.limits import Budget
-
-# Without `logits_to_keep`, a model gives no sign of how many draft tokens a step verifies.
-_LONGEST_DRAFT = 256
 
 
 def generate(
@@ -69,18 +66,7 @@ def generate(
                 size = config.prefill_chunk_size or chunks.chunk_size(contents, *prompt.shape)
                 generate_kwargs["prefill_chunk_size"] = size if size < prompt.shape[1] else None
         else:
-            mode = config.get_generation_mode(generate_kwargs.get("assistant_model"))
-            hides_draft = mode == GenerationMode.ASSISTED_GENERATION and not pretrained._supports_logits_to_keep()
-            prefill = Prefill(
-                cache,
-                remembers=remembers,
-                # PEFT hands these to its layers by hooks, out of our sight.
-                rows_differ=generate_kwargs.get("adapter_names") is not None,
-                chunk_size=config.prefill_chunk_size,
-                final_length=prompt.shape[1] + (config.max_new_tokens or 1) - 1,
-                min_last=_LONGEST_DRAFT if hides_draft else 1,
-            )
-            stack.enter_context(prefill.installed())
+            stack.enter_context(Prefill(cache, config, generate_kwargs, prompt.shape[1], remembers).installed())
             if not config.disable_compile and (config.compile_config or _compiles_by_itself(pretrained, cache)):
                 stack.enter_context(compiled.by_layer(contents, config.compile_config or CompileConfig()))
                 generate_kwargs |= {"compile_config": None, "disable_compile": True}
@@ -115,8 +101,7 @@ def _check_prompt(model: PreTrainedModel, inputs: Tensor | None, generate_kwargs
         raise ValueError(
             "The prompt must be a tensor of shape [batch, tokens]. Pass the tokenizer's output as `**inputs`."
         )
-    if not prompt.shape[0] or not prompt.shape[1]:
-        raise ValueError(f"The prompt is empty: its shape is {tuple(prompt.shape)}.")
+    check_not_empty(prompt)
     return prompt
 
 

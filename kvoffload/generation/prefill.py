@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.generation import GenerationConfig, GenerationMode
 from transformers.utils.logging import tqdm
 
 from device_maps.resolver import decoder_of
@@ -26,27 +27,28 @@ from kvoffload.store.transcript import common_lengths
 _MIN_SHARED = 16
 # The most new tokens to set room aside for: answers often end long before `max_new_tokens`.
 _EXPECTED_ANSWER = 512
+# Without `logits_to_keep`, a model gives no sign of how many draft tokens a step verifies.
+_LONGEST_DRAFT = 256
 _PROGRESS = {"desc": "Reading the prompt", "unit": "token", "delay": 1.0, "leave": False}
 
 
 class Prefill:
     def __init__(
-        self,
-        cache: BlockCache,
-        *,
-        remembers: bool,
-        rows_differ: bool,
-        chunk_size: int | None,
-        final_length: int,
-        min_last: int,
+        self, cache: BlockCache, config: GenerationConfig, generate_kwargs: dict[str, Any], length: int, remembers: bool
     ) -> None:
-        """With `rows_differ`, equal tokens need not have equal KV. The caller reads `min_last` tokens' logits."""
         self._cache, self._contents, self._steps = cache, cache._contents, cache._steps
-        self._decoder = decoder_of(self._contents.model)
+        model = self._contents.model
+        self._decoder = decoder_of(model)
         self._rope = VaryingRope(self._decoder)
-        self._reuse = Reuse(self._contents, self._rope) if remembers and not rows_differ else None
-        self._rows_differ = rows_differ
-        self._chunk_size, self._final_length, self._min_last = chunk_size, final_length, min_last
+        # PEFT hands these to its layers by hooks, out of our sight, so equal tokens need not have equal KV.
+        self._rows_differ = generate_kwargs.get("adapter_names") is not None
+        self._reuse = Reuse(self._contents, self._rope) if remembers and not self._rows_differ else None
+        self._chunk_size = config.prefill_chunk_size
+        self._final_length = length + (config.max_new_tokens or 1) - 1
+        drafts = (
+            config.get_generation_mode(generate_kwargs.get("assistant_model")) == GenerationMode.ASSISTED_GENERATION
+        )
+        self._min_last = _LONGEST_DRAFT if drafts and not model._supports_logits_to_keep() else 1
         self._logits_to_keep = 0
         self._is_feeding = False
 

@@ -23,7 +23,7 @@ LINE_FLOATS = 16
 _MIN_THREADED_WORK = 1 << 19
 _MIN_TASK_WORK = 1 << 24
 _MAX_TASKS_PER_THREAD = 8
-_MAX_RUN_BYTES = 8192  # of each token for one task, so that the tile in use and the next one stay in L2
+_MAX_RUN_BYTES = 16384  # of each token for one task, so that the tile in use and the next one stay in L2
 _PAGE_BYTES = 4096
 
 

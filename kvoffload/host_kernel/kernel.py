@@ -20,7 +20,7 @@ from kvoffload.host_kernel.state import (
     scatter_results,
     stored_row,
 )
-from kvoffload.host_kernel.tile import STEP, Lookahead, Tile, attend_tile, ceil_div, count_advances
+from kvoffload.host_kernel.tile import LEAD_BYTES, STEP, Lookahead, Tile, attend_tile, ceil_div, count_advances
 from kvoffload.host_kernel.vectors import as_pointer, take_ticket
 
 _JOB, _SPAN = np.dtype(Job), np.dtype(Span)
@@ -59,7 +59,7 @@ def _take_turn(element: int, job: Any, span: Any, task: Task, state: State, turn
     stride, run_bytes = span.token_stride, task.num_heads * span.head_stride
     num_blocks = len(state.slots) // BLOCK_QUERIES
     step = ceil_div(STEP * span.head_stride, num_blocks * count_advances(job.key_width, job.value_width))
-    ahead = Lookahead(following, following + run_bytes, run_bytes, stride, step)
+    ahead = Lookahead(following, following + run_bytes, run_bytes, stride, step, ceil_div(LEAD_BYTES, stride) * stride)
     for head in range(task.num_heads):
         first = turn.address + head * span.head_stride
         tile = Tile(first, turn.num_tokens, stride, job.key_width, job.value_width, span.head_stride - 8)

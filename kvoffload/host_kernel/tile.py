@@ -20,9 +20,9 @@ VECTOR_BYTES = 4 * LANES
 TOKEN_SCORE_BYTES = 4 * BLOCK_QUERIES
 SCORES_BYTES = TILE_TOKENS * TOKEN_SCORE_BYTES + 4 * LINE_FLOATS
 """A tile's scores, and after them the vector of factors by which earlier weights shrink."""
-# Each line is prefetched twice, this many tokens apart. A CPU may drop prefetches when it is busy, and
-# asking again streams up to 10% faster. Tuned on AMD EPYC Zen 5, 2 cores.
-_LEAD_TOKENS = 4
+# Each line is prefetched twice, at least this far apart. A CPU may drop prefetches when it is busy, and asking
+# again streams faster, if the first answer is still in L1. Tuned on AMD EPYC Zen 5, 2 cores.
+LEAD_BYTES = 4096
 
 
 class Tile(NamedTuple):
@@ -66,6 +66,8 @@ class Lookahead(NamedTuple):
     run_bytes: int
     stride: int
     step: int
+    lead: int
+    """Whole tokens, in bytes."""
 
 
 @inlined
@@ -75,15 +77,15 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 @inlined
 def _advance(element: int, ahead: Lookahead) -> Lookahead:
-    address, run_end, run_bytes, stride, step = ahead
+    address, run_end, run_bytes, stride, step, lead = ahead
     for offset in range(0, STEP * LANES * ELEMENT_BYTES[element], 64):
         v.prefetch(address + offset)
-        v.prefetch(address + offset + _LEAD_TOKENS * stride)
+        v.prefetch(address + offset + lead)
     address += step
     if address >= run_end:
         address += stride - run_bytes
         run_end += stride
-    return Lookahead(address, run_end, run_bytes, stride, step)
+    return Lookahead(address, run_end, run_bytes, stride, step, lead)
 
 
 @inlined
