@@ -22,7 +22,7 @@ LINE_FLOATS = 16
 # Tuned on AMD EPYC Zen 5, 2 cores. Work is counted in multiply-adds.
 _MIN_THREADED_WORK = 1 << 19
 _MIN_TASK_WORK = 1 << 24
-_MAX_TASKS_PER_THREAD = 8
+_MAX_TASKS_PER_THREAD = 2
 _MAX_RUN_BYTES = 16384  # of each token for one task, so that the tile in use and the next one stay in L2
 _PAGE_BYTES = 4096
 
@@ -87,7 +87,7 @@ def divide(job: Job, spans: Sequence[Span], num_distinct_rows: int, max_threads:
     job.task_rows = task_rows = min(num_records // task_heads, batch) if num_distinct_rows == batch else 1
 
     # More tasks even out padding, unequal spans and busy cores, but each starts with a cold cache.
-    tasks_per_thread = min(work // (num_threads * _MIN_TASK_WORK) + min(len(spans), 3), _MAX_TASKS_PER_THREAD)
+    tasks_per_thread = min(work // (num_threads * _MIN_TASK_WORK) + len(spans), _MAX_TASKS_PER_THREAD)
     tasks_per_chunk = -(-num_distinct_rows // task_rows) * -(-kv_heads // task_heads)
     num_chunks = -(-num_threads * tasks_per_thread // tasks_per_chunk)
     job.chunk_tokens = chunk_tokens = -(-num_tokens // (num_chunks * TILE_TOKENS)) * TILE_TOKENS
