@@ -9,7 +9,7 @@ from kvoffload.attention.device import Scoring
 from kvoffload.records import Piece
 from kvoffload.store.store import Store
 
-# On AMD EPYC Zen 5 the kernel does prefill 1.4 to 1.8 times as fast as torch. Matrix units would turn that round.
+# On AMD EPYC Zen 5 the kernel does prefill about 1.5 times as fast as torch. Matrix units would turn that round.
 _BEATS_TORCH_AT_PREFILL = torch.backends.cpu.get_cpu_capability() == "AVX512" and not torch.cpu._is_amx_tile_supported()
 # Queries on each KV head in one call, whose sums then stay in the CPU's caches.
 _SLOTS = 128
