@@ -57,8 +57,9 @@ class Reuse:
 
 def holds(cache: BlockCache, ids: Tensor) -> bool:
     """Whether `cache` has the KV of exactly these token ids on every rank, for the model as it is now."""
-    contents = cache._contents
-    transcript, reuse = contents.transcript, Reuse(contents, VaryingRope(decoder_of(contents.model)))
-    has_ids = transcript is not None and torch.equal(transcript.marks[..., 0], ids.cpu())
-    is_current = transcript is not None and transcript.context == reuse.context(ids.shape[1] - 1)
-    return bool(least(contents.model, has_ids and is_current))
+    contents, transcript = cache._contents, cache._contents.transcript
+    is_held = False
+    if transcript is not None and torch.equal(transcript.marks[..., 0], ids.cpu()):  # The rest reads every weight.
+        reuse = Reuse(contents, VaryingRope(decoder_of(contents.model)))
+        is_held = transcript.context == reuse.context(ids.shape[1] - 1)
+    return bool(least(contents.model, is_held))
