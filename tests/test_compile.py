@@ -13,6 +13,7 @@ from transformers import CompileConfig, DynamicCache
 
 from kvoffload import BudgetError, OffloadedCache, ResidentCache
 from tests.models import assert_close, assert_same, offloading, prompt, rope, run, tiny_model, tiny_tokenizer
+from tests.sweep.toys import toy_model
 
 small_model = partial(tiny_model, num_hidden_layers=2)
 
@@ -251,3 +252,8 @@ def test_a_compiled_forward_is_not_chunked_where_that_changes_the_result(graphs)
     model.forward = torch.compile(model.forward, backend=graphs)
     with torch.compiler.set_stance("force_eager"):
         assert_same(run(offloading(model), inputs, 2, prefill_chunk_size=20), expected)
+
+
+def test_a_short_prompt_still_shows_which_layers_must_stay_eager(graphs):
+    model, inputs = toy_model("llama4_text"), prompt(30)
+    assert_same(run(offloading(model), inputs, compile_config=config(graphs)), run(model.generate, inputs))

@@ -55,14 +55,13 @@ def _attention(name: str, original: Callable[..., Any], /, *args: Any, **kwargs:
         module, query = args[:2]
         mask = args[4] if len(args) == 5 else kwargs.get("attention_mask")
         _check_belongs(update, module, mask)
-        if _is_short_start(update):
-            kwargs = {key: _resolved(value) for key, value in kwargs.items()}
-            return original(module, query, update.keys, update.values, *map(_resolved, args[4:]), **kwargs)
         padding = mask.padding if isinstance(mask, DeferredMask) else None
         scoring = _scoring(name, update, module, query, padding, kwargs)
         if scoring is not None and isinstance(mask, DeferredMask):
             if mask.is_plain and (mask.window, mask.num_queries) == (scoring.window, query.shape[2]):
-                return update.attend(query, scoring), None
+                if not _is_short_start(update):
+                    return update.attend(query, scoring), None
+                args = (module, query, update.keys, update.values, *args[4:])
         elif scoring is not None and update.pieces is None and _suits_sdpa(mask, scoring):
             return update.attend(query, scoring, mask), None  # The caller's own mask, without a graph break.
     elif not any(isinstance(argument, Deferred) for argument in (*args[2:], *kwargs.values())):

@@ -43,6 +43,9 @@ class _OneLayer:
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         return self.layer.update(key_states, value_states)
 
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        return self.layer.get_seq_length()
+
 
 def _forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return type(module).forward(module, *args, **kwargs)
