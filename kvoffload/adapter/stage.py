@@ -21,7 +21,7 @@ from device_maps.placement import UNLIMITED
 from kvoffload.adapter import stock
 from kvoffload.adapter.contents import Contents, StepFilled
 from kvoffload.adapter.traits import INTERRUPTED
-from kvoffload.transfer.channel import Channel, Kind
+from kvoffload.pipeline.channel import Channel, Kind
 
 _STAGES: "weakref.WeakKeyDictionary[PreTrainedModel, Stage]" = weakref.WeakKeyDictionary()
 _NOT_GATHERED = ("labels", "output_attentions", "output_hidden_states")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, RepetitionPenaltyLogitsProcessor
 
-from kvoffload.transfer.channel import Channel
+from kvoffload.pipeline.channel import Channel
 
 
 class Sampler:
