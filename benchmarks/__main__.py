@@ -24,10 +24,9 @@ ON_THE_CPU = {
     "disk": tiers.from_disk,
     "int8": tiers.int8_quality,
     "pipeline": pipeline.two_ranks,
-    "launches": gpu.simulated_launches,
     "startup": startup.fresh_processes,
-}
-ON_A_GPU = {name: partial(suite, gpu.FULL) for name, suite in gpu.SUITES.items()}
+} | report.find("SUITES")
+ON_A_GPU = {name: partial(suite, gpu.FULL) for name, suite in report.find("GPU_SUITES").items()}
 
 
 def main() -> None:

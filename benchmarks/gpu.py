@@ -163,7 +163,8 @@ def simulated_launches() -> Iterator[Row]:
     yield {"launches": launches, "GB streamed": streamed / 1e9, "modelled share of PCIe 5's time": share}
 
 
-SUITES = {
+SUITES = {"launches": simulated_launches}
+GPU_SUITES = {
     "gpu_decoding": offloaded_decoding,
     "gpu_prefill": offloaded_prefill,
     "gpu_graphs": graphs,

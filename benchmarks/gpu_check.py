@@ -47,7 +47,8 @@ def main() -> None:
         scale = (
             gpu.TOY if arguments.rehearse else gpu.FULL._replace(trace=arguments.json.with_name("prefetch-trace.json"))
         )
-        suites = {name: partial(gpu.SUITES[name], scale) for name in (gpu.SUITES if arguments.all else _HEADLINE)}
+        found = report.find("GPU_SUITES")
+        suites = {name: partial(found[name], scale) for name in (found if arguments.all else _HEADLINE)}
         results = report.run({"tests": partial(gpu_tests, arguments.rehearse), **suites}, arguments.json)
         print("SIMULATED: no time below was measured on a GPU" if arguments.rehearse else report.machine())
     print(report.tables(results))

@@ -1,7 +1,9 @@
 """Runs suites, each a function that yields rows and whose docstring is its title, and reports them."""
 
+import importlib
 import json
 import platform
+import re
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -16,6 +18,16 @@ from benchmarks.timing import Timing
 from benchmarks.workloads import Row
 
 Suite = Callable[[], Iterator[Row]]
+
+
+def find(table: str) -> dict[str, Any]:
+    """The suites that this package's modules list, by name, in a dictionary called `table`."""
+    suites = {}
+    for path in sorted(Path(__file__).parent.glob("*.py")):
+        # Only modules with such a table are imported, since others may need packages that are optional.
+        if re.search(rf"^{table}\b", path.read_text("utf-8"), re.MULTILINE):
+            suites |= getattr(importlib.import_module(f"benchmarks.{path.stem}"), table)
+    return suites
 
 
 def machine() -> dict[str, Any]:
