@@ -31,7 +31,7 @@ def test_uneven_and_out_of_order_maps(gpus, devices, decode):
     assert_same(run(offloading(model), to_gpu(inputs), 5, num_beams=2, cache=cache), expected)
     assert tuple(layer.keys.device.index for layer in cache.layers) == devices
     assert all(cache.stats().device_bytes[f"cuda:{gpu}"] <= size for gpu, size in budget.items())
-    assert all(cache._contents.tiers.links[torch.device("cuda", gpu)].downloaded_bytes for gpu in devices)
+    assert all(layer.store.link.downloaded_bytes for layer in cache.layers)
 
 
 @pytest.mark.parametrize("fixed", [False, True])
@@ -48,8 +48,7 @@ def test_gemma2_with_the_head_on_the_first_gpu_and_the_norm_on_the_second(gpus, 
     for index, layer in enumerate(cache.layers):
         assert layer.keys.device.index == index // 13
         assert layer.counter() is None or layer.counter().device.index == index // 13
-    links = cache._contents.tiers.links
-    assert [link._uploads.device.index for link in links.values()] == ([] if fixed else [0, 1])
+    assert fixed or [cache.layers[index].store.link.device.index for index in (0, 13)] == [0, 1]
 
 
 @pytest.mark.parametrize("fixed", [False, True])

@@ -298,7 +298,7 @@ def test_a_dropped_cache_is_freed_without_the_cycle_collector(family, tmp_path):
     try:
         cache = OffloadedCache(model, budget=60_000, offload_folder=tmp_path)
         run(offloading(model), prompt(90, (0, 3)), cache=cache, prefill_chunk_size=40)
-        parts = [weakref.ref(part) for part in (cache, cache.layers[1].store, cache._contents.tiers)]
+        parts = [weakref.ref(part) for part in (cache, cache.layers[1].store, cache.layers[1].store.ledger)]
         del cache
         assert [part() for part in parts] == [None] * 3
     finally:

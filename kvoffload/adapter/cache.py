@@ -15,15 +15,16 @@ from kvoffload.adapter.contents import Contents, Options, StepFilled
 from kvoffload.adapter.special_layers import RemoteLayer
 from kvoffload.adapter.stats import Stats
 from kvoffload.adapter.steps import Steps
+from kvoffload.store.pool import Pool
 
 Self = TypeVar("Self", bound="BlockCache")
 
 
 class BlockCache(Cache):
-    def __init__(self, model: Any, options: Options) -> None:
+    def __init__(self, model: Any, options: Options, pool: Pool | None = None) -> None:
         stock.check_wrapper(model)
         model = stock.pretrained_in(model)
-        self._contents = contents = Contents(model, options)
+        self._contents = contents = Contents(model, options, pool)
         self._steps = Steps(contents)
         super().__init__(layers=contents.layers)
         self._invites_compilation = (
@@ -37,7 +38,7 @@ class BlockCache(Cache):
         self._detach = hooks.attach(model, self)
 
     def stats(self) -> Stats:
-        return Stats.of(int(self.get_seq_length()), self._contents.tiers)
+        return Stats.of(int(self.get_seq_length()), self._contents.ledger)
 
     def fork(self: Self) -> Self:
         """An independent cache with the same contents and options. What is stored so far is shared."""
@@ -149,5 +150,5 @@ class BlockCache(Cache):
     def _empty_twin(self: Self) -> Self:
         self._steps.idle()
         twin = object.__new__(type(self))
-        BlockCache.__init__(twin, self._contents.model, self._contents.options)
+        BlockCache.__init__(twin, self._contents.model, self._contents.options, self._contents.ledger.pool)
         return twin

@@ -22,10 +22,10 @@ from kvoffload.adapter.traits import INTERRUPTED, Traits
 from kvoffload.attention.reader import Decode, Reader
 from kvoffload.store.fixed import FixedStore
 from kvoffload.store.ledger import Ledger
-from kvoffload.store.limits import Budget, Limits
+from kvoffload.store.limits import Budget
+from kvoffload.store.pool import Pool
 from kvoffload.store.quantized import QuantizedStore
 from kvoffload.store.store import Store
-from kvoffload.store.tiers import Tiers
 from kvoffload.store.transcript import Transcript
 
 _CLOSED = "This cache is closed. Make a new one."
@@ -47,7 +47,7 @@ class StepFilled(BaseException):
 
 
 class Contents:
-    def __init__(self, model: PreTrainedModel, options: Options) -> None:
+    def __init__(self, model: PreTrainedModel, options: Options, pool: Pool | None = None) -> None:
         self.model, self.options = model, options
         self.transcript: Transcript | None = None
         self.stops_when_filled = False
@@ -60,13 +60,12 @@ class Contents:
         decoder = decoder_of(model)
         contents = weakref.ref(self)  # In a cycle, a dropped cache would keep its KV until the collector runs.
         self.ledger = Ledger(
+            pool or Pool(options.folder),
             DeviceResolver(decoder),
-            None if options.budget is None else Limits(options.budget),
+            options.budget,
             lambda: stock.other_state(getattr(contents(), "layers", [])),
             activation_bytes(model.config, model.dtype.itemsize),
-            has_disk=options.folder is not None,
         )
-        self.tiers = Tiers(self.ledger, options.folder)
         self.traits = Traits(
             config=model.config.get_text_config(decoder=True),
             module_ids=frozenset(map(id, model.modules())),
@@ -109,13 +108,13 @@ class Contents:
         if self.traits.refusal:
             raise KVOffloadError(self.traits.refusal)
 
-    def expect(self, length: int, at_most: int) -> None:
+    def expect(self, length: int, at_most: int, batch_size: int = 1) -> None:
         """Sizes new buffers for `length` tokens, and refuses early if `at_most` could not be stored."""
         if self.options.max_length is not None and at_most > self.options.max_length:
             raise over_capacity(at_most, self.options.max_length)
-        self.ledger.expected_length, self.ledger.required_length = length, at_most
-        if at_most and self.blocks and self.blocks[0].store.length:
-            self.ledger.check_fits(self.blocks[0].store)
+        self.ledger.expect(length)
+        if at_most:
+            self.ledger.check_fits([(at_most, batch_size)])
 
     @contextmanager
     def stopping_when_filled(self) -> Iterator[None]:
@@ -149,13 +148,7 @@ class Contents:
             self.transcript = self.transcript.with_rows(indices)
         self.traits.refusal = None
         if len(indices) > batch_size:
-            self.rebalance()
-
-    def rebalance(self) -> None:
-        """Moves KV on where layers' shares have shrunk since it was placed."""
-        for layer in self.blocks:
-            if layer.store.length and self.ledger.spills(layer.store.device):
-                layer.store.fit_share(spare_block=False)
+            self.ledger.rebalance()
 
     def crop(self, count: int) -> None:
         length = int(self.length)
@@ -212,7 +205,7 @@ class Contents:
         """For cross-attention, whose KV shares the decoder's budget and tiers."""
         traits, count = copy.copy(self.traits), len(self.layers)
         traits.max_length = traits.lead = None
-        self.cross_layers += [BlockLayer(Store(count + i, self.tiers), traits, None) for i in range(count)]
+        self.cross_layers += [BlockLayer(Store(count + i, self.ledger), traits, None) for i in range(count)]
 
     def take(self, source: "Contents") -> None:
         """Becomes equal to `source`, sharing what is sealed."""
@@ -228,7 +221,7 @@ class Contents:
                 layer.take_recurrent_state(original)
 
     def _empty(self) -> None:
-        self.tiers.clear()
+        self.ledger.clear()
         self.transcript = None
         fresh = None
         for index, layer in enumerate(self.layers + self.cross_layers):
@@ -241,7 +234,7 @@ class Contents:
     def _new_store(self, index: int, window: int | None) -> Store:
         capacity = self.options.max_length
         if capacity is not None and (window is None or window >= capacity):
-            return FixedStore(index, self.tiers, capacity)
+            return FixedStore(index, self.ledger, capacity)
         if self.options.int8 and window is None:
-            return QuantizedStore(index, self.tiers)
-        return Store(index, self.tiers, window)
+            return QuantizedStore(index, self.ledger)
+        return Store(index, self.ledger, window)

@@ -123,7 +123,7 @@ def _check_room(contents: Contents, file: TensorFile) -> None:
     probe.expect(0, int(file.metadata["tokens"]))
     if contents.options.budget is not None:
         for store, _ in _placed_stores(probe, file):
-            probe.ledger.check_fits(store)
+            probe.ledger.check_length(store)
             probe.ledger.room(store)
 
 
@@ -142,7 +142,7 @@ def _fill(contents: Contents, file: TensorFile) -> None:
     for index, layer in enumerate(contents.layers):
         if isinstance(layer, LinearAttentionLayer):
             _fill_recurrent(layer, file, index, tokens, contents.ledger.resolver.best_guess(index))
-    contents.ledger.expected_length = tokens + min(tokens // 8, 1024)  # Room for a question and its answer.
+    contents.ledger.expect(tokens + min(tokens // 8, 1024))  # Room for a question and its answer.
     for store, length in _placed_stores(contents, file):
         names = [name for kind in _RECORDS if (name := f"layers.{store.index}.{kind}") in file]
         store.first = store.length = position = length - sum(file.describe(name).shape[0] for name in names)
@@ -152,7 +152,7 @@ def _fill(contents: Contents, file: TensorFile) -> None:
                 records = file.read(name, run.start - position, run.end - position)
                 store.extend(Piece(send(records, store.device), run.start))
             position = whole.end
-    contents.ledger.expected_length = 0
+    contents.ledger.expect(0)
     if "context" in file.metadata:
         marks = torch.stack([file.read(name) for name in _MARKS], dim=2)
         contents.transcript = Transcript(marks, file.metadata["context"])
@@ -171,6 +171,6 @@ def _on_host(store: Store, pieces: list[Piece]) -> Iterator[Tensor]:
     for piece in pieces:
         if piece.tier is Tier.HOST:
             wait_until_written(piece)
-        staged = store.tiers.on_host(store, [piece], ()) if piece.tier is Tier.DISK else [piece]
+        staged = store.on_host([piece], ()) if piece.tier is Tier.DISK else [piece]
         for run in runs_of(staged, BLOCK_BYTES):
             yield gather_rows(run).cpu()

@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 
 from device_maps.sizes import format_size
-from kvoffload.records import Tier
-from kvoffload.store.ledger import CPU
-from kvoffload.store.tiers import Tiers
+from kvoffload.store.ledger import Ledger
 
 
 @dataclass(frozen=True)
@@ -23,18 +21,9 @@ class Stats:
     downloaded_bytes: int
 
     @classmethod
-    def of(cls, tokens: int, tiers: Tiers) -> "Stats":
-        ledger, links = tiers.ledger, tiers.links.values()
-        device_bytes = ledger.device_bytes()
-        return cls(
-            tokens=tokens,
-            device_bytes={str(device): size for device, size in device_bytes.items()},
-            host_bytes=ledger.stored_bytes(Tier.HOST),
-            pinned_bytes=ledger.pinned_bytes() + (0 if CPU in device_bytes else ledger.staging.get(CPU, 0)),
-            disk_bytes=ledger.stored_bytes(Tier.DISK),
-            uploaded_bytes=sum(link.uploaded_bytes for link in links),
-            downloaded_bytes=sum(link.downloaded_bytes for link in links),
-        )
+    def of(cls, tokens: int, ledger: Ledger) -> "Stats":
+        device_bytes, *others = ledger.usage()
+        return cls(tokens, {str(device): size for device, size in device_bytes.items()}, *others)
 
     def __str__(self) -> str:
         sizes = {

@@ -83,8 +83,8 @@ class Steps:
     def _fit_new_state(self) -> None:
         """The size of recurrent state is known only after the first tokens, when KV has been placed already."""
         if self._lengths and not any(self._lengths) and not self.contents.has_only_blocks:
-            self.contents.tiers.free_staging()
-            self.contents.rebalance()
+            self.contents.ledger.free_staging()
+            self.contents.ledger.rebalance()
 
     def _note_lengths(self) -> None:
         self._lengths = self._current_lengths()
@@ -129,7 +129,7 @@ class Steps:
         if not has_begun and self._lengths == self._current_lengths():
             return
         traits.refusal = INTERRUPTED
-        self.contents.tiers.settle()
+        self.contents.ledger.settle()
         before = list(zip(stores, self._lengths, strict=True))
         if self.contents.has_only_blocks and all(store.can_truncate(length) for store, length in before):
             for store, length in before:

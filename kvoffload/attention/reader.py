@@ -63,13 +63,13 @@ class Reader:
         keys = torch.empty((*shape, layout.key_width), dtype=layout.key_dtype, device=store.device)
         values = torch.empty((*shape, layout.value_width), dtype=layout.value_dtype, device=store.device)
         routes = self._route(store, pieces, 0)
-        for piece in chain(routes.resident, store.tiers.on_device(store, routes.streamed, self._upcoming(store, 0))):
+        for piece in chain(routes.resident, store.on_device(routes.streamed, self._upcoming(store, 0))):
             for whole, part in zip((keys, values), layout.split(gather_rows(piece)), strict=True):
                 whole[:, :, piece.start - first : piece.end - first].copy_(part)
         return keys, values
 
     def _on_device(self, store: Store, pieces: list[Piece], query: Tensor, position: int, scoring: Scoring) -> Partial:
-        length, tiers = query.shape[2], store.tiers
+        length = query.shape[2]
         routes = self._route(store, pieces, length)
         split = self._split_to_sample(store, routes, length)
         upcoming = () if split else self._upcoming(store, length)
@@ -79,7 +79,7 @@ class Reader:
         fetch = Fetch(*for_host) if routes.hosted else None
         if split:
             clock.append(self._time_when_idle(store))
-        staged = tiers.on_device(store, routes.streamed, upcoming)
+        staged = store.on_device(routes.streamed, upcoming)
         queries, merger = Queries(query, position, store.layout, scoring), Merger(eager=length > FEW_TOKENS)
         for piece in chain(routes.resident, staged):
             for partial in queries.attend(piece):
@@ -104,7 +104,7 @@ class Reader:
     def _on_cpu(self, store: Store, pieces: list[Piece], query: Tensor, position: int, scoring: Scoring) -> Partial:
         on_disk = [piece for piece in pieces if piece.tier is Tier.DISK]
         in_memory = [piece for piece in pieces if piece.tier is not Tier.DISK]
-        read = store.tiers.on_host(store, on_disk, self._upcoming(store, query.shape[2], hosted=True))
+        read = store.on_host(on_disk, self._upcoming(store, query.shape[2], hosted=True))
         for piece in in_memory:
             if piece.tier is Tier.HOST:
                 wait_until_written(piece)
@@ -136,7 +136,7 @@ class Reader:
 
     def _upcoming(self, store: Store, num_queries: int, *, hosted: bool = False) -> Iterator[Piece]:
         """What the later layers of this device will ask for in this step."""
-        for later in cast(list[Store], store.tiers.ledger.holders_on(store.device)):
+        for later in cast(list[Store], store.ledger.stores_on(store.device)):
             if later.index > store.index and later.length < store.length:
                 pieces = later.pieces(later.window_start(later.length))
                 routes = self._route(later, pieces, num_queries or store.length - later.length)
@@ -152,7 +152,7 @@ class Reader:
 
     @staticmethod
     def _time_when_idle(store: Store) -> float:
-        store.tiers.link(store.device).drain()
+        store.link.drain()
         return time.perf_counter()
 
 

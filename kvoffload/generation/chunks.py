@@ -45,9 +45,9 @@ def chunk_size(contents: Contents, batch_size: int, length: int) -> int:
     """As many tokens as keep the activations within the memory that the cache leaves, and within its budget."""
     if length <= SMALLEST_CHUNK:
         return length
-    model, limits, resolver = contents.model, contents.ledger.limits, contents.ledger.resolver
+    model, resolver = contents.model, contents.ledger.resolver
     devices = set(map(resolver.best_guess, range(len(contents.layers))))
-    rooms = [(free_bytes(device), limits.given(device) if limits else None) for device in devices]
+    rooms = [(free_bytes(device), contents.ledger.given(device)) for device in devices]
     rooms *= model._pp_stage.pp_size if stock.is_pipelined(model) else 1
     on_gpu = any(device.type != "cpu" for device in devices)
     return least(model, chunk_tokens(rooms, contents.ledger.activation_bytes, length, batch_size, on_gpu=on_gpu))

@@ -18,7 +18,6 @@ from kvoffload.adapter.contents import Contents
 from kvoffload.adapter.fingerprint import has_varying_rope
 from kvoffload.adapter.stage import Stage, stage_of
 from kvoffload.generation.sampler import Sampler
-from kvoffload.records import Tier
 
 # These treat each row alone and keep no state. Any other processor is shown the whole batch at once.
 _ROW_WISE = tuple(
@@ -103,7 +102,8 @@ def _decode(
 
 def _groups(stage: Stage, contents: Contents, batch_size: int, processors: Any) -> list[slice]:
     # Each group would stream the offloaded KV of all rows, and recurrent state and a varying RoPE go by the batch.
-    is_resident = not (contents.ledger.stored_bytes(Tier.HOST) or contents.ledger.stored_bytes(Tier.DISK))
+    usage = contents.ledger.usage()
+    is_resident = not (usage.host_bytes or usage.disk_bytes)
     is_simple = contents.has_only_blocks and not any(map(has_varying_rope, contents.model.modules()))
     divides = is_resident and is_simple and all(type(processor) in _ROW_WISE for processor in processors)
     count = stage.channel.least(min(stage.channel.size, batch_size) if divides else 1)

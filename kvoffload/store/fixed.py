@@ -5,14 +5,14 @@ from torch import Tensor
 
 from device_maps.errors import BudgetError
 from kvoffload.records import Layout, Piece, allocate
+from kvoffload.store.ledger import Ledger
 from kvoffload.store.segment import Segment
 from kvoffload.store.store import Store
-from kvoffload.store.tiers import Tiers
 from kvoffload.transfer.link import gather_rows
 
 
 class FixedStore(Store):
-    def __init__(self, index: int, tiers: Tiers, capacity: int) -> None:
+    def __init__(self, index: int, ledger: Ledger, capacity: int) -> None:
         self.capacity = capacity
         self.buffer: Tensor | None = None
         """One slot more than the capacity: a replay past the end writes there."""
@@ -21,7 +21,7 @@ class FixedStore(Store):
         self.graph_has_run = False
         self.is_captured = False
         """A plain CUDA graph replays unannounced, so from its capture on only the counter knows the length."""
-        super().__init__(index, tiers)
+        super().__init__(index, ledger)
 
     def clear(self) -> None:
         if self.buffer is None:
@@ -45,7 +45,7 @@ class FixedStore(Store):
         counted = int(self.counter)
         self.segments[0].end = self.length = min(counted, self.capacity)
         if counted > self.capacity:
-            for holder in self.tiers.ledger.holders.values():
+            for holder in self.ledger.holders.values():
                 if isinstance(holder, FixedStore) and holder.counter is not None:
                     holder.truncate(self.capacity)
             raise BudgetError(

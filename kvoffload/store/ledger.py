@@ -1,8 +1,8 @@
 """What one cache holds in each tier, and how much more each layer may take."""
 
-from collections.abc import Callable, Iterator
-from typing import Protocol
-from weakref import WeakValueDictionary
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
+from weakref import WeakValueDictionary, proxy
 
 import torch
 
@@ -11,11 +11,12 @@ from device_maps.errors import BudgetError
 from device_maps.placement import NUM_SLOTS, UNLIMITED, Room
 from device_maps.resolver import META, DeviceResolver
 from device_maps.sizes import format_size
-from kvoffload.records import Tier
-from kvoffload.store.limits import Limits
+from kvoffload.records import Layout, Tier
+from kvoffload.store.limits import Budget, Limits
+from kvoffload.store.pool import CPU, Pool
 from kvoffload.store.segment import Segment
+from kvoffload.store.tiers import Tiers
 
-CPU = torch.device("cpu")
 OtherState = Callable[[], dict[int, dict[torch.device, int]]]
 """Per layer, the bytes of state that is not in a store, such as recurrent state; empty before its first use."""
 
@@ -36,20 +37,34 @@ class Holder(Protocol):
     def needed_bytes(self) -> int: ...
     @property
     def device_bytes(self) -> int: ...
+    def select_rows(self, indices: list[int]) -> None: ...
+    def fit_share(self, *, spare_block: bool = True) -> Room: ...
+
+
+class Usage(NamedTuple):
+    """What one sequence holds, and what it has moved."""
+
+    device_bytes: dict[torch.device, int]
+    host_bytes: int
+    pinned_bytes: int
+    disk_bytes: int
+    uploaded_bytes: int
+    downloaded_bytes: int
 
 
 class Ledger:
     def __init__(
         self,
+        pool: Pool,
         resolver: DeviceResolver,
-        limits: Limits | None,
+        budget: Budget | None,
         other_state: OtherState,
         activation_bytes: int,
-        *,
-        has_disk: bool,
     ) -> None:
         self.resolver = resolver
-        self.limits = limits
+        self.pool = pool
+        self.limits = None if budget is None else Limits(budget)
+        self.tiers = Tiers(proxy(self), pool.folder)
         # Weak, so that dropping a cache frees it without waiting for the cycle collector.
         self.holders: WeakValueDictionary[int, Holder] = WeakValueDictionary()
         self.staging: dict[torch.device, int] = {}
@@ -63,7 +78,67 @@ class Ledger:
         """The most bytes that a stored token of one layer has, which a staging slot must hold."""
         self._other_state = other_state
         self.activation_bytes = activation_bytes
-        self._has_disk = has_disk
+        self._has_disk = pool.folder is not None
+
+    def given(self, device: torch.device) -> int | None:
+        """The budget that the user named for a compute device."""
+        return self.limits.given(device) if self.limits else None
+
+    def expect(self, length: int) -> None:
+        """Sizes new buffers for `length` tokens; 0 if it is unknown."""
+        self.expected_length = length
+        if not length:
+            self.required_length = 0
+
+    def check_fits(
+        self,
+        spans: Sequence[tuple[int, int]],
+        layouts: Mapping[int, Layout] | None = None,
+        other_bytes: Mapping[int, int] | None = None,
+    ) -> None:
+        """Refuses content of (tokens, stored rows) spans at which the tiers would be full."""
+        self.required_length = sum(tokens for tokens, _ in spans)
+        first = next(iter(self.holders.values()), None)
+        if first is not None and first.length:
+            self.check_length(first)
+
+    def check_other_state(self) -> None:
+        """Refuses state outside the stores that has outgrown the budget."""
+
+    def select_rows(self, indices: list[int]) -> None:
+        """Makes row `i` of every store what row `indices[i]` was."""
+        filled = [holder for holder in self.holders.values() if holder.length]
+        grows = any(len(indices) > holder.batch_size for holder in filled)
+        for holder in filled:
+            holder.select_rows(indices)
+        if grows:
+            self.rebalance()
+
+    def rebalance(self) -> None:
+        """Moves KV on where layers' shares have shrunk since it was placed."""
+        for holder in self.holders.values():
+            if holder.length and self.spills(holder.device):
+                holder.fit_share(spare_block=False)
+
+    def settle(self) -> None:
+        self.tiers.settle()
+
+    def free_staging(self) -> None:
+        self.tiers.free_staging()
+
+    def clear(self) -> None:
+        self.tiers.clear()
+
+    def usage(self) -> Usage:
+        device_bytes, links = self.device_bytes(), self.tiers.links.values()
+        return Usage(
+            device_bytes=device_bytes,
+            host_bytes=self.stored_bytes(Tier.HOST),
+            pinned_bytes=self.pinned_bytes() + (0 if CPU in device_bytes else self.staging.get(CPU, 0)),
+            disk_bytes=self.stored_bytes(Tier.DISK),
+            uploaded_bytes=sum(link.uploaded_bytes for link in links),
+            downloaded_bytes=sum(link.downloaded_bytes for link in links),
+        )
 
     def spills(self, device: torch.device) -> bool:
         return self.limits is not None and (device.type == "cuda" or self._has_disk)
@@ -74,7 +149,7 @@ class Ledger:
         device, token_bytes = holder.device, holder.token_bytes
         usable = self._usable(device, holder)
         share = min(self._share(device, usable), holder.needed_bytes)
-        free = usable - sum(other.device_bytes for other in self.holders_on(device))
+        free = usable - sum(other.device_bytes for other in self.stores_on(device))
         block = placement.block_tokens(share, token_bytes) if self.spills(device) else 0
         if share < block * token_bytes:
             raise self._too_small(holder)
@@ -108,7 +183,7 @@ class Ledger:
             step=holder.length,
         )
 
-    def holders_on(self, device: torch.device) -> list[Holder]:
+    def stores_on(self, device: torch.device) -> list[Holder]:
         return [holder for holder in self.holders.values() if holder.device == device]
 
     def held_bytes(self, device: torch.device) -> int:
@@ -134,7 +209,7 @@ class Ledger:
             "budget for 'cpu' if the machine has more, or pass offload_folder to keep the rest on disk."
         )
 
-    def check_fits(self, holder: Holder, tokens: int = 0) -> None:
+    def check_length(self, holder: Holder, tokens: int = 0) -> None:
         """Refuses now a length at which the tiers would be full, taking layers not yet seen to be like `holder`."""
         if self.limits is None or self._has_disk or holder is not next(iter(self.holders.values())):
             return
@@ -160,7 +235,7 @@ class Ledger:
         return sum(state.get(device, 0) for state in self._other_state().values())
 
     def _compute_bytes(self, device: torch.device) -> int:
-        return sum(holder.device_bytes for holder in self.holders_on(device)) + self._other_bytes(device)
+        return sum(holder.device_bytes for holder in self.stores_on(device)) + self._other_bytes(device)
 
     def _usable(self, device: torch.device, holder: Holder) -> int:
         staging = NUM_SLOTS * self.slot_bytes(device, holder) if self.spills(device) else 0

@@ -69,7 +69,7 @@ class QuantizedStore(Store):
         self.clear()
         super().place(layout, batch_size, device)
         # An exact token takes up to four times the bytes, and they should be a small part of the share.
-        count = min(_EXACT_TOKENS, max(1, self.tiers.ledger.room(self).resident // 32))
+        count = min(_EXACT_TOKENS, max(1, self.ledger.room(self).resident // 32))
         width = layout.key_width + layout.value_width
         self._exact = allocate((2 * count, batch_size, layout.heads, width), layout.dtype, device=device)
 

@@ -4,6 +4,8 @@ New tokens go in place into the last segment, the *tail*, which is on the device
 layer's share of the budget allows. From then on the tail is one block, and each full block moves on.
 """
 
+from collections.abc import Iterable, Iterator
+
 import torch
 from torch import Tensor
 
@@ -12,9 +14,9 @@ from device_maps.errors import KVOffloadError, UnsupportedModelError
 from device_maps.placement import FEW_TOKENS, UNLIMITED
 from device_maps.resolver import META
 from kvoffload.records import Layout, Piece, Tier, allocate_records, pack
+from kvoffload.store.ledger import Ledger
 from kvoffload.store.segment import Segment
-from kvoffload.store.tiers import Tiers
-from kvoffload.transfer.link import gather_rows
+from kvoffload.transfer.link import Link, gather_rows
 
 # Up to this length a tail is reordered by copying it. A longer one is sealed and shared between rows.
 _REORDERED_TOKENS = 256
@@ -27,16 +29,16 @@ def window_start(window: int | None, position: int) -> int:
 
 
 class Store:
-    def __init__(self, index: int, tiers: Tiers, window: int | None = None) -> None:
+    def __init__(self, index: int, ledger: Ledger, window: int | None = None) -> None:
         self.index = index
-        self.tiers = tiers
+        self.ledger = ledger
         self.window = window
         self.records_past = False
         """Whether tokens that leave the window are kept until the next `crop`."""
         self.is_read_whole = False
         """Whether the model last asked for real tensors, so that prefetch can expect it to again."""
         self.clear()
-        tiers.ledger.holders[index] = self
+        ledger.holders[index] = self
 
     def clear(self) -> None:
         self.segments: list[Segment] = []
@@ -87,6 +89,18 @@ class Store:
     def pieces(self, first: int = 0) -> list[Piece]:
         return [segment.piece(first) for segment in self.segments if segment.start < segment.end > first]
 
+    @property
+    def link(self) -> Link:
+        return self.ledger.tiers.link(self.device)
+
+    def on_device(self, pieces: list[Piece], upcoming: Iterable[Piece]) -> Iterator[Piece]:
+        """Starts bringing offloaded `pieces` to the layer's device, and returns them there, run by run."""
+        return self.ledger.tiers.on_device(self, pieces, upcoming)
+
+    def on_host(self, pieces: list[Piece], upcoming: Iterable[Piece]) -> Iterator[Piece]:
+        """Starts reading `pieces` from disk, and returns them in host memory, run by run."""
+        return self.ledger.tiers.on_host(self, pieces, upcoming)
+
     def append(self, keys: Tensor, values: Tensor) -> list[Piece]:
         """Stores new tokens, and returns all that their queries see. The new tokens are in the last piece."""
         self._admit(keys, values)
@@ -128,7 +142,7 @@ class Store:
                 wanted = self._wanted(position, end - position, unknown=UNLIMITED if tail and room.block else 0)
                 capacity = room.next_tail(wanted)
                 if capacity is None and not room.block:
-                    raise self.tiers.ledger.full(self)
+                    raise self.ledger.full(self)
                 if capacity is None and end - position > room.block:
                     stop = end - (end - position) % room.block
                     self._spill(piece.between(position, stop), len(self.segments))
@@ -143,7 +157,7 @@ class Store:
     def fit_share(self, *, spare_block: bool = True) -> placement.Room:
         """Moves the newest resident segments on until the rest fit the layer's share, with a block to spare."""
         while True:
-            room = self.tiers.ledger.room(self)
+            room = self.ledger.room(self)
             excess = -room.resident if spare_block else -room.resident - room.block
             if excess <= 0 or not room.block or not self._demote_newest():
                 return room
@@ -182,18 +196,18 @@ class Store:
             self.place(source.layout, source.batch_size, source.device)
             self.segments = [segment.share() for segment in source.segments]
             self.first, self.length = source.first, source.length
-            ledger = self.tiers.ledger
-            ledger.widest_token = max(ledger.widest_token, source.tiers.ledger.widest_token)
+            ledger = self.ledger
+            ledger.widest_token = max(ledger.widest_token, source.ledger.widest_token)
 
     def place(self, layout: Layout, batch_size: int, device: torch.device) -> None:
-        self.tiers.ledger.resolver.place(self.index, device)
+        self.ledger.resolver.place(self.index, device)
         self.segments = []
         self.layout, self.device = layout, device
         self._set_batch_size(batch_size)
 
     def _admit(self, keys: Tensor, values: Tensor) -> None:
         batch_size, heads, count, key_width = keys.shape
-        self.tiers.ledger.tokens_in_step = batch_size * count
+        self.ledger.tokens_in_step = batch_size * count
         fields = heads, key_width, values.shape[3], keys.dtype, values.dtype
         if fields == self.layout and batch_size == self.batch_size and keys.device == self.device:
             return
@@ -205,7 +219,7 @@ class Store:
             )
         if self.length == 0:
             self.place(layout, batch_size, keys.device)
-            self.tiers.ledger.check_fits(self, keys.shape[2])
+            self.ledger.check_length(self, keys.shape[2])
         elif batch_size != self.batch_size:
             raise KVOffloadError(
                 f"The cache holds a batch of {self.batch_size} and was given a batch of {batch_size}. Call "
@@ -219,7 +233,7 @@ class Store:
 
     def _set_batch_size(self, batch_size: int) -> None:
         self.batch_size = batch_size
-        self.tiers.ledger.widest_token = max(self.tiers.ledger.widest_token, self.token_bytes)
+        self.ledger.widest_token = max(self.ledger.widest_token, self.token_bytes)
 
     def _tail(self) -> Segment | None:
         last = self.segments[-1] if self.segments else None
@@ -230,7 +244,7 @@ class Store:
         tail = self._tail()
         if tail and tail.spare >= count:
             return tail
-        room = self.tiers.ledger.room(self)
+        room = self.ledger.room(self)
         if tail is None:
             capacity = room.next_tail(self._wanted(position, count)) or 0
             return self._add_tail(position, capacity) if capacity >= count else None
@@ -250,7 +264,7 @@ class Store:
 
     def _wanted(self, start: int, needed: int, unknown: int = 0) -> int:
         """The capacity for a tail that begins at `start`; at least `unknown` if no length is expected."""
-        planned = self.tiers.ledger.expected_length - start
+        planned = self.ledger.expected_length - start
         wanted = planned if planned >= needed else max(placement.with_spare(needed), unknown)
         if self.window is not None:
             wanted = min(wanted, placement.with_spare(max(needed, self.window)))
@@ -286,7 +300,7 @@ class Store:
         """Writes `piece` to the next tiers, as segments from `place` on in the list."""
         while piece.start < piece.end:
             previous = self.segments[place - 1] if place else None
-            slab = self.tiers.spill(self, piece, previous)
+            slab = self.ledger.tiers.spill(self, piece, previous)
             if slab is not previous:
                 self.segments.insert(place, slab)
                 place += 1

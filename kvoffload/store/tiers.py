@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from device_maps import placement
 from kvoffload.records import Piece, Tier
-from kvoffload.store.ledger import CPU, Holder, Ledger
+from kvoffload.store.pool import CPU
 from kvoffload.store.segment import Segment
 from kvoffload.transfer.disk import DiskMapper, DiskReader, SpillFile, Written
 from kvoffload.transfer.link import Fetch, Link, pinned
@@ -15,7 +16,7 @@ from kvoffload.transfer.read_ahead import Mover, ReadAhead
 
 
 class Tiers:
-    def __init__(self, ledger: Ledger, folder: Path | None) -> None:
+    def __init__(self, ledger: Any, folder: Path | None) -> None:
         self.ledger = ledger
         self.links: dict[torch.device, Link] = {}
         self._folder = folder
@@ -28,7 +29,7 @@ class Tiers:
             self.links[device] = Link(device)
         return self.links[device]
 
-    def spill(self, holder: Holder, piece: Piece, previous: Segment | None) -> Segment:
+    def spill(self, holder: Any, piece: Piece, previous: Segment | None) -> Segment:
         """Writes the first tokens of `piece` behind `previous` if that has room, or else to a new slab."""
         continues = (
             previous is not None
@@ -53,7 +54,7 @@ class Tiers:
         slab.end += source.shape[0]
         return slab
 
-    def on_device(self, holder: Holder, pieces: list[Piece], upcoming: Iterable[Piece]) -> Iterator[Piece]:
+    def on_device(self, holder: Any, pieces: list[Piece], upcoming: Iterable[Piece]) -> Iterator[Piece]:
         """Starts bringing offloaded `pieces` to the layer's device, and returns them there, run by run."""
         if holder.device == CPU or not pieces:
             return self.on_host(holder, pieces, upcoming)
@@ -64,7 +65,7 @@ class Tiers:
         uploading = ring.stream([piece for piece in pieces if piece.tier is Tier.HOST], ())
         return self._through_host(holder, uploading, self.on_host(holder, on_disk, upcoming))
 
-    def on_host(self, holder: Holder, pieces: list[Piece], upcoming: Iterable[Piece]) -> Iterator[Piece]:
+    def on_host(self, holder: Any, pieces: list[Piece], upcoming: Iterable[Piece]) -> Iterator[Piece]:
         """Starts reading `pieces` from disk, and returns them in host memory, run by run."""
         if not pieces:
             return iter(())
@@ -93,13 +94,13 @@ class Tiers:
         if self.ledger.limits is not None:
             self.ledger.limits.forget()
 
-    def _through_host(self, holder: Holder, uploading: Iterator[Piece], read: Iterator[Piece]) -> Iterator[Piece]:
+    def _through_host(self, holder: Any, uploading: Iterator[Piece], read: Iterator[Piece]) -> Iterator[Piece]:
         yield from uploading
         for run in read:
             yield from self._ring(holder.device, holder).stream([run], ())
             self.link(holder.device).wait_for_uploads()
 
-    def _ring(self, device: torch.device, holder: Holder) -> ReadAhead:
+    def _ring(self, device: torch.device, holder: Any) -> ReadAhead:
         if device not in self._rings:
             mover: Mover = (
                 self.link(device) if device != CPU else DiskMapper() if holder.device == CPU else DiskReader()
@@ -111,7 +112,7 @@ class Tiers:
             self.ledger.staging[device] = ring.held_bytes
         return ring
 
-    def _new_slab(self, holder: Holder, piece: Piece, previous_bytes: int) -> Segment:
+    def _new_slab(self, holder: Any, piece: Piece, previous_bytes: int) -> Segment:
         records = piece.records
         token_bytes = records[0].nbytes
         room = self.ledger.host_room(holder) if holder.device != CPU else 0
