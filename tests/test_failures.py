@@ -63,14 +63,6 @@ def test_a_full_host_tier_is_an_error_that_changes_nothing(model):
     assert_close(model(ids[:, 60:62], cache=cache).logits, model(ids[:, :62]).logits[:, 60:])
 
 
-def test_pinning_refused_by_the_system(machine, model):
-    machine.pin_limit = 50_000
-    cache = OffloadedCache(model, budget=30_000)
-    with pytest.raises(BudgetError, match="refused to pin"):
-        model(prompt(300)["input_ids"].cuda(), cache=cache)
-    assert cache.get_seq_length() == 0
-
-
 def test_a_resident_cache_that_runs_out_of_device_memory_is_as_it_was(machine, model):
     cache, ids = ResidentCache(model), prompt(900)["input_ids"].cuda()
     machine.set_memory(0, torch.cuda.memory_allocated() + 500_000)

@@ -11,10 +11,14 @@ import torch
 
 import kvoffload
 from kvoffload import OffloadedCache
+from kvoffload.records import Piece
 from kvoffload.transfer.disk import DiskReader
+from kvoffload.transfer.host_memory import allocate_host
+from kvoffload.transfer.link import Link
 from tests.models import on_gpus, prompt, tiny_model
 from tests.simulator import Machine, streams
 
+GPU = torch.device("cuda", 0)
 WAITS = {"wait_event", "wait_stream", "synchronize", "record_stream"}
 
 
@@ -50,6 +54,22 @@ def prefetch(machine, tmp_path, monkeypatch):
 
 def host(machine, tmp_path, monkeypatch):
     generate(machine, "host")
+
+
+def pageable(machine, tmp_path, monkeypatch):
+    machine.pin_limit = 4_000
+    link, records = Link(GPU), allocate_host((100, 1, 1, 16), torch.float32, GPU)
+    link.resize(1_600)
+    link.download(torch.ones_like(records, device=GPU), records)
+    for slot in range(3):
+        link.start(slot, Piece(records[:25], 0))
+
+
+def resized_with_uploads_in_flight(machine, tmp_path, monkeypatch):
+    link, records = Link(GPU), allocate_host((25, 1, 1, 16), torch.float32, GPU)
+    link.resize(1_600)
+    link.start(0, Piece(records, 0))
+    link.resize(3_200)
 
 
 def through_disk(machine, tmp_path, monkeypatch):
@@ -95,7 +115,15 @@ def timed_split(machine, tmp_path, monkeypatch):
     generate(machine, "auto")
 
 
-SCENARIOS = [prefetch, host, through_disk, dropped_with_uploads_in_flight, timed_split]
+SCENARIOS = [
+    pageable,
+    resized_with_uploads_in_flight,
+    prefetch,
+    host,
+    through_disk,
+    dropped_with_uploads_in_flight,
+    timed_split,
+]
 
 
 def finds_race(scenario, site, tmp_path):

@@ -1,40 +1,40 @@
-"""Copies between one GPU and pinned host memory, and the order that makes them safe."""
+"""Copies between one GPU and host memory, and the order that makes them safe."""
 
+from collections import deque
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from device_maps.errors import BudgetError
-from device_maps.placement import NUM_SLOTS
-from device_maps.sizes import format_size
+from device_maps.placement import BLOCK_BYTES, NUM_SLOTS
 from kvoffload.records import Piece, allocate
+from kvoffload.transfer.host_memory import allocate_host, copy_async
 from kvoffload.transfer.read_ahead import view_slot
 
-
-def pinned(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    try:
-        return allocate(shape, dtype, pin_memory=True)
-    except RuntimeError as error:
-        size = format_size(torch.Size(shape).numel() * dtype.itemsize)
-        raise BudgetError(
-            f"The system refused to pin {size} more of host memory. Set budget={{'cpu': ...}} to what it "
-            "allows, and pass offload_folder for the rest."
-        ) from error
+pinned = allocate_host
+_NUM_RELAYS = 2
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Copies a small host tensor to `device` without making the host wait."""
     if device.type != "cuda":
         return tensor.to(device)
-    return pinned(tensor.shape, tensor.dtype).copy_(tensor).to(device, non_blocking=True)
+    return _staging_like(tensor).copy_(tensor).to(device, non_blocking=True)
+
+
+def _staging_like(tensor: Tensor) -> Tensor:
+    """From torch's pinned allocator, which is quick but keeps what it hands out, and so suits only small tensors."""
+    try:
+        return allocate(tensor.shape, tensor.dtype, device="cpu", pin_memory=True)
+    except RuntimeError:  # Nothing more can be pinned. The driver stages the copy, and waits if it must.
+        return allocate(tensor.shape, tensor.dtype, device="cpu")
 
 
 def gather_rows(piece: Piece) -> Tensor:
     """The records of `piece` with one row for each batch row."""
     if piece.rows is None:
         return piece.records
-    return piece.records.index_select(1, send(torch.tensor(piece.rows), piece.records.device))
+    return piece.records.index_select(1, send(torch.tensor(piece.rows, device="cpu"), piece.records.device))
 
 
 def wait_until_written(piece: Piece) -> None:
@@ -51,7 +51,7 @@ class Fetch:
     """Small tensors on their way to the host, behind the work that is queued so far and no later work."""
 
     def __init__(self, *tensors: Tensor) -> None:
-        self._copies = [pinned(t.shape, t.dtype).copy_(t.contiguous(), non_blocking=True) for t in tensors]
+        self._copies = [_staging_like(t).copy_(t.contiguous(), non_blocking=True) for t in tensors]
         self._arrived = torch.cuda.current_stream(tensors[0].device).record_event()
 
     def result(self) -> list[Tensor]:
@@ -59,9 +59,36 @@ class Fetch:
         return self._copies
 
 
+class _Relay:
+    """Pinned buffers that take turns to carry pageable memory, which a GPU cannot copy in the background."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.nbytes = _NUM_RELAYS * size
+        self._size = size
+        buffers = allocate_host((_NUM_RELAYS, size), torch.uint8, device, may_use_spare=True)
+        self._buffers = deque((buffer, torch.cuda.Event()) for buffer in buffers)
+
+    def copy(self, target: Tensor, source: Tensor, stream: torch.cuda.Stream) -> torch.cuda.Event:
+        """Both are contiguous. The host's side of the copy is over when this returns."""
+        targets, sources = (tensor.view(-1).view(torch.uint8).split(self._size) for tensor in (target, source))
+        for into, part in zip(targets, sources, strict=True):
+            self._buffers.rotate()
+            buffer, idle = self._buffers[0]
+            buffer = buffer[: part.numel()]
+            idle.synchronize()
+            ends = (buffer, part) if target.is_cpu else (into, buffer.copy_(part))
+            if copy_async(*ends, stream) is None:  # Not even the relay could be pinned.
+                with torch.cuda.stream(stream):
+                    ends[0].copy_(ends[1])
+            idle.record(stream)
+            if target.is_cpu:
+                idle.synchronize()
+                into.copy_(buffer)
+        return stream.record_event()
+
+
 class _Slot(NamedTuple):
     memory: Tensor
-    filled: torch.cuda.Event
     free: torch.cuda.Event
 
 
@@ -78,50 +105,56 @@ class Link:
         self._uploads = torch.cuda.Stream(device)
         self._downloads = torch.cuda.Stream(device)
         self._slots: list[_Slot] = []
+        self._filled: dict[int, torch.cuda.Event] = {}
+        self._relay: _Relay | None = None
 
     @property
     def slot_bytes(self) -> int:
         return self._slots[0].memory.nbytes if self._slots else 0
 
+    @property
+    def relay_bytes(self) -> int:
+        """Host memory that the link holds, which is none unless the system has refused to pin KV."""
+        return self._relay.nbytes if self._relay else 0
+
     def resize(self, slot_bytes: int) -> None:
-        self._slots = []
+        self._slots, self._relay = [], None
         if not slot_bytes:
             return
         ring = allocate((NUM_SLOTS, slot_bytes), torch.uint8, device=self.device)
         ring.record_stream(self._uploads)  # It may be dropped while an upload is in flight.
         # The allocator may have recycled memory that queued kernels still use, so a slot starts as not free.
         compute = torch.cuda.current_stream(self.device)
-        self._slots = [_Slot(memory, torch.cuda.Event(), compute.record_event()) for memory in ring]
+        self._slots = [_Slot(memory, compute.record_event()) for memory in ring]
 
     def start(self, slot: int, run: Piece) -> None:
         """Uploads `run` once it is on the host and the slot's last reader is done."""
-        memory, filled, free = self._slots[slot]
+        memory, free = self._slots[slot]
         self._uploads.wait_event(free)
         if run.origin is not None:
             self._uploads.wait_event(run.origin)
-        with torch.cuda.stream(self._uploads):
-            view_slot(memory, run).copy_(run.records, non_blocking=True)
-        filled.record(self._uploads)
+        self._filled[slot] = self._copy(view_slot(memory, run), run.records, self._uploads)
         self.uploaded_bytes += run.records.nbytes
 
     def finish(self, slot: int, run: Piece) -> Tensor:
         """The uploaded records, for kernels that are queued from now on."""
-        memory, filled, _ = self._slots[slot]
-        torch.cuda.current_stream(self.device).wait_event(filled)
-        return view_slot(memory, run)
+        torch.cuda.current_stream(self.device).wait_event(self._filled[slot])
+        return view_slot(self._slots[slot].memory, run)
 
     def release(self, slot: int) -> None:
         """Frees the slot once the kernels that are queued so far have read it."""
         self._slots[slot].free.record(torch.cuda.current_stream(self.device))
 
     def download(self, source: Tensor, target: Tensor) -> torch.cuda.Event:
-        """Copies `source`, which the caller may drop at once, and returns the event of its arrival."""
+        """Copies `source` into memory from `allocate_host`, and returns the event of its arrival.
+
+        The caller may drop either tensor at once.
+        """
+        source = source.contiguous()
         self._downloads.wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.stream(self._downloads):
-            target.copy_(source, non_blocking=True)
         source.record_stream(self._downloads)
         self.downloaded_bytes += source.nbytes
-        return self._downloads.record_event()
+        return self._copy(target, source, self._downloads)
 
     def wait_for_uploads(self) -> None:
         """Lets the CPU overwrite what the uploads so far were reading."""
@@ -130,3 +163,11 @@ class Link:
     def drain(self) -> None:
         """Makes the host wait for the caller's stream, so that a measurement sees only its own work."""
         torch.cuda.current_stream(self.device).synchronize()
+
+    def _copy(self, target: Tensor, source: Tensor, stream: torch.cuda.Stream) -> torch.cuda.Event:
+        done = copy_async(target, source, stream)
+        if done is None:
+            # With a slot to each buffer, the host stays two runs ahead of the GPU.
+            self._relay = self._relay or _Relay(self.slot_bytes or BLOCK_BYTES, self.device)
+            done = self._relay.copy(target, source, stream)
+        return done

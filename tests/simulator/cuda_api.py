@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from types import SimpleNamespace
 
+import psutil
 import torch
 
 from . import active
@@ -19,14 +20,15 @@ class DeviceScope:
 
     def __init__(self, device):
         keeps_current = isinstance(device, int) and device < 0
-        self.idx = active.require().index_of(None if keeps_current else device)
+        self._machine = active.require()
+        self.idx = self._machine.index_of(None if keeps_current else device)
 
     def __enter__(self):
-        selection = active.require().selection
+        selection = self._machine.selection
         self._outer, selection.device = selection.device, self.idx
 
     def __exit__(self, *_error):
-        active.require().selection.device = self._outer
+        self._machine.selection.device = self._outer
 
 
 def do_nothing(*_args, **_kwargs):
@@ -52,12 +54,30 @@ def replacements(machine):
     }
     classes = {"Stream": Stream, "Event": Event}
     return {
-        torch: classes,
+        psutil: {"virtual_memory": _virtual_memory(machine, psutil.virtual_memory)},
+        torch: classes | {"frombuffer": _frombuffer(machine, torch.frombuffer)},
         # torch's argument parser rejects a stand-in stream before any mode sees the call.
         torch.Tensor: {"record_stream": record_stream},
         torch.cuda: devices | memory | caps | classes | {"CUDAGraph": CUDAGraph, "graph": graph},
         torch.accelerator: accelerator | {name: memory[name] for name in memory if name != "mem_get_info"},
     }
+
+
+def _virtual_memory(machine, real):
+    def virtual_memory():
+        total = machine.host.total
+        return real() if total is None else real()._replace(total=total, available=max(0, total - machine.host_bytes))
+
+    return virtual_memory
+
+
+def _frombuffer(machine, real):
+    def frombuffer(buffer, **options):
+        tensor = real(buffer, **options)
+        machine.host.note_buffer(buffer, tensor)
+        return tensor
+
+    return frombuffer
 
 
 def _device_functions(machine):
@@ -76,6 +96,7 @@ def _device_functions(machine):
     return {
         "_lazy_init": do_nothing,
         "init": do_nothing,
+        "cudart": lambda: machine.host,
         # Random ops draw from the CPU's generator, which `torch.manual_seed` seeds anyway.
         "manual_seed": do_nothing,
         "manual_seed_all": do_nothing,

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 import threading
 from pathlib import Path
 from unittest import mock
@@ -16,6 +17,8 @@ from .dispatch import simulating
 
 # Positions in c10's DeviceType enum.
 CUDA, META = 1, 14
+# What these modules have cached about one machine is wrong for the next.
+REMEMBER_HARDWARE = ("kvoffload.transfer.host_memory",)
 
 
 def install(machine, undo):
@@ -59,6 +62,10 @@ def _forget_hardware_probes():
     for name, probe in vars(import_utils).items():
         if hasattr(probe, "cache_clear") and any(word in name for word in ("cuda", "gpu", "bf16", "tf32")):
             probe.cache_clear()
+    for module in filter(None, map(sys.modules.get, REMEMBER_HARDWARE)):
+        for probe in vars(module).values():
+            if hasattr(probe, "cache_clear"):
+                probe.cache_clear()
 
 
 def _torch_library(name):

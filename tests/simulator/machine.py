@@ -6,8 +6,9 @@ from contextlib import ExitStack
 import torch
 
 from . import active
+from .host import HostMemory
 from .install import install
-from .memory import DeviceMemory, PinnedMemory, block_of
+from .memory import DeviceMemory, block_of
 from .races import RaceDetector, RaceError, Region
 from .streams import Selection, Stream
 from .timeline import Launch, Timeline
@@ -36,7 +37,7 @@ class Machine:
         self.default_streams = [Stream.default(index) for index in range(num_gpus)]
         self.selection = Selection(self.default_streams)
         self.capture = None
-        self._pinned = PinnedMemory(self.detector)
+        self.host = HostMemory(self)
 
     def __enter__(self):
         if active.machine is not None:
@@ -57,8 +58,19 @@ class Machine:
 
     @property
     def pinned_bytes(self):
+        """Pinned memory that is in use."""
         with self.lock:
-            return self._pinned.allocated
+            return self.host.pinned_in_use
+
+    @property
+    def host_bytes(self):
+        """All that is pinned, with the freed blocks that torch keeps, and anonymous mappings behind tensors."""
+        with self.lock:
+            return self.host.held
+
+    def set_host_memory(self, nbytes):
+        """From now on psutil finds `nbytes` free, less `host_bytes`."""
+        self.host.total = int(nbytes)
 
     def set_memory(self, index, nbytes):
         self.memory[index].total = int(nbytes)
@@ -91,11 +103,13 @@ class Machine:
 
     def pin(self, tensor):
         with self.lock:
-            self._pinned.pin(tensor, self.pin_limit)
+            self.host.pin(tensor)
         return tensor
 
     def launch(self, launch, reads, writes):
         """Queue `launch`, which touches the given CPU tensors: backings, or pinned buffers."""
+        if launch.kind == "kernel":
+            self.host.raise_pending_error()
         launch.label = self.label
         self.timeline.enqueue(launch)
         if launch.stream.capture is None:

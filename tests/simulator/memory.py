@@ -1,9 +1,11 @@
-"""The accounts of torch's device and pinned allocators. Fragmentation is not modelled."""
+"""The accounts of torch's device allocator. Fragmentation is not modelled."""
 
 import weakref
 from collections import deque
 
 import torch
+
+from . import active
 
 DEVICE_GRANULE = 512
 # Larger buffers stay untouched, so that the system never has to back them with real pages.
@@ -12,7 +14,13 @@ MAX_POISONED_BYTES = 256 * 2**20
 
 def block_of(tensor):
     """The block behind a real CPU tensor, or `None` for ordinary host memory."""
-    return getattr(tensor.untyped_storage(), "block", None) if tensor.layout is torch.strided else None
+    if tensor.layout is not torch.strided:
+        return None
+    storage = tensor.untyped_storage()
+    block = getattr(storage, "block", None)
+    if block is None and type(tensor) is torch.Tensor and not storage.resizable():
+        return active.machine and active.machine.host.registered.get(storage.data_ptr())
+    return block
 
 
 def poison(tensor):
@@ -63,8 +71,11 @@ class Pool:
         while self.dropped:
             block = self.dropped.popleft()
             self._allocated -= block.nbytes
-            self._detector.on_free(block)
+            self._free(block)
         return self._allocated
+
+    def _free(self, block):
+        self._detector.on_free(block)
 
     def _lease(self, storage, nbytes, stream):
         self._allocated += nbytes
@@ -107,12 +118,3 @@ class DeviceMemory(Pool):
 
     def reset_peaks(self):
         self.peak_allocated, self.peak_reserved = self.allocated, self.reserved
-
-
-class PinnedMemory(Pool):
-    def pin(self, tensor, limit):
-        storage = tensor.untyped_storage()
-        nbytes = 1 << (storage.nbytes() - 1).bit_length() if storage.nbytes() else 0
-        if self.allocated + nbytes > (float("inf") if limit is None else limit):
-            raise torch.AcceleratorError("CUDA error: out of memory")
-        storage.lease = self._lease(storage, nbytes, stream=None)

@@ -108,6 +108,12 @@ class RaceDetector:
             if stream is not block.stream and stream not in block.recorded_streams:
                 self._freed_in_use[block.stream].append((block, next(reversed(history.values()))))
 
+    def on_unregister(self, block):
+        for history in self._accesses.pop(block, {}).values():
+            last = next(reversed(history.values()))
+            if not last.is_complete_at(self._timeline.host_clock):
+                self.report(f"{block} was unregistered while {describe(last)} still uses it")
+
     def _check(self, accessor, clock, block, region, writes):
         for history in self._accesses.get(block, {}).values():
             for (earlier_region, earlier_writes), earlier in reversed(history.items()):

@@ -84,7 +84,7 @@ class Event:
         stream = stream or machine.current_stream()
         if self.device not in (None, stream.device):
             raise RuntimeError(f"Event device {self.device} does not match recording stream's device {stream.device}.")
-        self.device, self._stream, self._capture = stream.device, stream, stream.capture
+        self.device, self._stream, self._capture, self._machine = stream.device, stream, stream.capture, machine
         self._clock, self._seconds, self._polled = stream.clock, stream.busy_seconds, False
 
     def wait(self, stream=None):
@@ -101,7 +101,7 @@ class Event:
 
     def synchronize(self):
         if self._stream is not None:
-            active.require().sync("Event.synchronize", self._stream, self._clock)
+            self._machine.sync("Event.synchronize", self._stream, self._clock)  # It may have been switched off.
 
     def query(self):
         """Unfinished work is found busy once and then done, so that callers meet both answers."""

@@ -1,0 +1,68 @@
+"""Host memory behind a GPU has the exact size, goes back to the system, and works where little can be pinned."""
+
+import gc
+
+import psutil
+import pytest
+import torch
+
+from kvoffload import BudgetError, OffloadedCache
+from tests.models import assert_same, kv_bytes, offloading, on_gpus, prompt, run, tiny_model, to_gpu
+
+host_memory = pytest.importorskip("kvoffload.transfer.host_memory")
+GPU = torch.device("cuda", 0)
+
+
+def test_memory_has_the_exact_size_and_goes_back_to_the_system(gpus):
+    process, size = psutil.Process(), 65 << 20
+    before = process.memory_info().rss
+    tensor = host_memory.allocate_host((size,), torch.uint8, GPU).fill_(1)
+    assert tensor.is_pinned()
+    assert 0.9 * size < process.memory_info().rss - before < 1.2 * size
+    del tensor
+    assert process.memory_info().rss - before < 0.2 * size
+
+
+def test_memory_that_is_dropped_waits_for_its_copy(machine):
+    source, stream = torch.ones(1000, device=GPU), torch.cuda.current_stream()
+    host_memory.copy_async(host_memory.allocate_host((1000,), torch.float32, GPU), source, stream)
+    assert [launch.kind for launch in machine.log[-2:]] == ["download", "sync"]
+    assert machine.host_bytes == 0
+
+
+def test_memory_that_is_dropped_during_a_capture_is_freed_later(machine):
+    tensor = host_memory.allocate_host((1000,), torch.uint8, GPU)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        del tensor
+    assert machine.host_bytes == 1000
+    host_memory.allocate_host((10,), torch.uint8, GPU)
+    assert machine.host_bytes == 0
+
+
+def test_a_refusal_leaves_room_for_others_to_pin(machine):
+    machine.pin_limit = 10_000
+    tensors = [host_memory.allocate_host((1000,), torch.uint8, GPU).fill_(index) for index in range(30)]
+    assert sum(map(host_memory.is_pinned, tensors)) == 5
+    assert [int(tensor.max()) for tensor in tensors] == list(range(30))
+    assert torch.ones(1000, pin_memory=True).cuda().sum() == 1000
+
+
+def test_more_than_the_system_has_is_a_budget_error(machine):
+    with pytest.raises(BudgetError, match="offload_folder"):
+        host_memory.allocate_host((1 << 60,), torch.uint8, GPU)
+
+
+@pytest.mark.parametrize("pin_limit", [0, 60_000])
+@pytest.mark.parametrize("decode", ["prefetch", "host", "auto"])
+def test_kv_beyond_the_pinning_limit_is_kept_in_pageable_memory(machine, decode, pin_limit, caplog):
+    reference, inputs = tiny_model(), prompt(150, (0, 9))
+    expected = run(reference.generate, inputs, 4)
+    model = on_gpus(reference, [0])
+    machine.pin_limit = pin_limit
+    cache = OffloadedCache(model, budget=kv_bytes(expected.cache) // 4, decode=decode)
+    assert_same(run(offloading(model), to_gpu(inputs), 4, cache=cache, prefill_chunk_size=30), expected)
+    assert cache.stats().host_bytes > 3 * pin_limit
+    assert sum("pageable" in record.message for record in caplog.records) == 1
+    cache.close()
+    gc.collect()
+    assert machine.pinned_bytes == 0
