@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_SCALE_BYTES = 8
+SCALE_BYTES = 8
+"""An int8 record ends with two fp32 scales."""
 _MAPPED_BYTES = 8 << 20
 
 
@@ -65,6 +66,8 @@ class Layout(NamedTuple):
     value_width: int
     key_dtype: torch.dtype
     value_dtype: torch.dtype
+    value_in_key: bool = False
+    """Whether the value is the first part of the key, as in folded latent attention, and so is stored once."""
 
     @classmethod
     def of(cls, keys: Tensor, values: Tensor) -> "Layout":
@@ -76,42 +79,59 @@ class Layout(NamedTuple):
         return torch.promote_types(self.key_dtype, self.value_dtype)
 
     @property
+    def value_offset(self) -> int:
+        """Where in a record the value starts. The key starts at 0."""
+        return 0 if self.value_in_key else self.key_width
+
+    @property
+    def width(self) -> int:
+        """The elements of a record, not counting an int8 record's padding and scales."""
+        return self.key_width if self.value_in_key else self.key_width + self.value_width
+
+    @property
     def quantized_width(self) -> int:
         """An int8 record is padded to a multiple of 4 bytes, and ends with the key's and the value's fp32 scale."""
-        width = self.key_width + self.value_width
-        return width + -width % 4 + _SCALE_BYTES
+        return self.width + -self.width % 4 + SCALE_BYTES
+
+    def halves(self, records: Tensor) -> tuple[Tensor, Tensor]:
+        """Views of the keys and the values in the last dimension of `records`."""
+        return records.narrow(-1, 0, self.key_width), records.narrow(-1, self.value_offset, self.value_width)
 
     def split(self, records: Tensor) -> tuple[Tensor, Tensor]:
         """The keys and the values as `[rows, kv_heads, tokens, width]`: views, unless the records are int8."""
-        keys, values = self._halves(records)
+        keys, values = self.halves(records)
         if records.dtype == torch.int8:
-            scales = records[..., -_SCALE_BYTES:].view(torch.float32).split(1, dim=3)
             keys, values = (
                 torch.mul(half, scale, out=half.new_empty(half.shape, dtype=self.dtype))
-                for half, scale in zip((keys, values), scales, strict=True)
+                for half, scale in zip((keys, values), _scales(records), strict=True)
             )
         return keys.permute(1, 2, 0, 3), values.permute(1, 2, 0, 3)
 
     def quantize(self, records: Tensor) -> Tensor:
         quantized = records.new_zeros((*records.shape[:3], self.quantized_width), dtype=torch.int8)
-        scales = quantized[..., -_SCALE_BYTES:].view(torch.float32).split(1, dim=3)
-        for exact, half, scale in zip(self._halves(records), self._halves(quantized), scales, strict=True):
-            scale.copy_(exact.abs().amax(dim=3, keepdim=True)).div_(127).clamp_min_(torch.finfo(scale.dtype).tiny)
-            half.copy_((exact / scale).round_())
+        exact, halves = self.halves(records), self.halves(quantized)
+        for which, scale in enumerate(_scales(quantized)):
+            which = 0 if self.value_in_key else which  # Such a value has its key's scale.
+            largest = exact[which].abs().amax(dim=3, keepdim=True)
+            scale.copy_(largest).div_(127).clamp_min_(torch.finfo(scale.dtype).tiny)
+            halves[which].copy_((exact[which] / scale).round_())
         return quantized
 
-    def _halves(self, records: Tensor) -> tuple[Tensor, Tensor]:
-        return records.narrow(3, 0, self.key_width), records.narrow(3, self.key_width, self.value_width)
+    def pack(self, keys: Tensor, values: Tensor, out: Tensor | None = None) -> Tensor:
+        """Records from keys and values of shape `[rows, kv_heads, tokens, width]`."""
+        if out is None:
+            rows, heads, tokens, _ = keys.shape
+            out = keys.new_empty((tokens, rows, heads, self.width), dtype=self.dtype)
+        torch.cat((keys,) if self.value_in_key else (keys, values), dim=3, out=out.permute(1, 2, 0, 3))
+        return out
 
 
 def pack(keys: Tensor, values: Tensor, out: Tensor | None = None) -> Tensor:
-    """Records from keys and values of shape `[rows, kv_heads, tokens, width]`."""
-    if out is None:
-        rows, heads, tokens, _ = keys.shape
-        width = keys.shape[3] + values.shape[3]
-        out = keys.new_empty((tokens, rows, heads, width), dtype=Layout.of(keys, values).dtype)
-    torch.cat((keys, values), dim=3, out=out.permute(1, 2, 0, 3))
-    return out
+    return Layout.of(keys, values).pack(keys, values, out)
+
+
+def _scales(quantized: Tensor) -> tuple[Tensor, ...]:
+    return quantized[..., -SCALE_BYTES:].view(torch.float32).split(1, dim=3)
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, **where: Any) -> Tensor:

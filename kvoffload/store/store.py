@@ -62,7 +62,7 @@ class Store:
 
     @property
     def record_shape(self) -> tuple[int, int, int]:
-        return self.batch_size, self.layout.heads, self.layout.key_width + self.layout.value_width
+        return self.batch_size, self.layout.heads, self.layout.width
 
     @property
     def record_dtype(self) -> torch.dtype:
@@ -208,7 +208,7 @@ class Store:
     def _admit(self, keys: Tensor, values: Tensor) -> None:
         batch_size, heads, count, key_width = keys.shape
         self.ledger.tokens_in_step = batch_size * count
-        fields = heads, key_width, values.shape[3], keys.dtype, values.dtype
+        fields = heads, key_width, values.shape[3], keys.dtype, values.dtype, False
         if fields == self.layout and batch_size == self.batch_size and keys.device == self.device:
             return
         layout = Layout.of(keys, values)
