@@ -1,4 +1,8 @@
-"""The memory that a model needs besides its weights, from its config alone."""
+"""The memory that a model needs besides its weights, from its config alone, and the chunks that bound it.
+
+A plan's prediction holds for a prompt that is read as this module says: in chunks of `chunk_tokens`, and with masks
+of at most `WINDOW_TILE` queries.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -46,26 +50,27 @@ class _Sizes:
         return next((value for value in values if isinstance(value, int) and value > 0), default)
 
 
-def layer_caches(config: PreTrainedConfig, itemsize: int) -> list[LayerCache]:
+def layer_caches(config: PreTrainedConfig, itemsize: int, kv_dtype: str | None = None) -> list[LayerCache]:
     config = config.get_text_config(decoder=True)
     layers = []
     for kind, options, sizes in zip(
         *get_layer_types_and_kwargs(config), map(_Sizes, config.per_layer_config), strict=False
     ):
-        elements, expanded = (
-            sizes.kv_heads * (sizes.key_width + sizes.get("v_head_dim", default=sizes.key_width)),
-            0,
-        )
+        heads, width, expanded = sizes.kv_heads, sizes.key_width + sizes.get("v_head_dim", default=sizes.key_width), 0
         if rank := sizes.get("kv_lora_rank"):
             rope, rest = (
                 sizes.get("qk_rope_head_dim"),
                 sizes.get("qk_nope_head_dim") + sizes.get("v_head_dim"),
             )
-            elements, expanded = rank + rope, rank + rope + sizes.heads * (2 * rest + rope)
+            heads, width, expanded = 1, rank + rope, rank + rope + sizes.heads * (2 * rest + rope)
         if kind in _NO_KV:
-            elements = expanded = 0
+            heads = expanded = 0
+        window = options.get("sliding_window")
+        # 8-bit values are padded to whole words, and a key and a value have an fp32 scale each.
+        token_bytes = heads * (width + -width % 4 + 8 if kv_dtype == "int8" and not window else width * itemsize)
+        token_bytes += sizes.get("index_head_dim") * itemsize if kind == "indexed_attention" else 0
         state = _state_bytes(sizes, itemsize) if kind in _RECURRENT else 0
-        layers.append(LayerCache(elements * itemsize, options.get("sliding_window"), state, expanded * itemsize))
+        layers.append(LayerCache(token_bytes, window, state, expanded * itemsize))
     return layers
 
 

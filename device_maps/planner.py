@@ -1,35 +1,41 @@
-"""Divides a model's layers over GPUs so that its KV and activations fit beside the weights."""
+"""Plans where a model's weights and KV go, and says what would help when they do not fit."""
 
-import bisect
 import functools
+import itertools
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import torch
+from transformers import PreTrainedModel
 
-from device_maps import footprint, placement
-from device_maps.errors import BudgetError, UnsupportedModelError
-from device_maps.memory import free_bytes, headroom
-from device_maps.parts import model_without_weights, parts_of
-from device_maps.plans import DevicePlan, Plan
-from device_maps.sizes import DeviceKey, Size, format_size, parse_sizes
+from device_maps.context import takes_yarn
+from device_maps.division import Device, Division
+from device_maps.errors import BudgetError
+from device_maps.formats import Settings
+from device_maps.memory import free_bytes
+from device_maps.parts import Parts, Source, config_of, folder_of, model_without_weights, parts_of
+from device_maps.plans import Plan
+from device_maps.sizes import DeviceKey, Size, format_size, parse_size, parse_sizes
+from device_maps.weights import NAMED, Quantization, settings_for, stored_settings, weights_by_tensor
 
-_CPU = torch.device("cpu")
-# About how much slower a decoding step reads a byte over PCIe 4 than from a consumer GPU's own memory.
-_LINK_COST = 40
-# Copies of the token ids, the mask and the positions in `generate`.
-_BOOKKEEPING_BYTES = 4 * 8
-_LONGEST = 1 << 32
+_NOTES = {
+    "fp8": "FP8 weights stay FP8 only on GPUs of compute capability 8.9 or more. Elsewhere transformers doubles them.",
+    "mxfp4": "MXFP4 weights stay packed only with the kernels and triton packages. Without them transformers "
+    "expands them to bfloat16.",
+}
+_ANY_DISK = 1 << 60
 
 
 def plan(
-    model_or_name_or_config: Any,
+    model_or_name_or_config: Source,
     *,
     tokens: int,
     batch_size: int = 1,
     max_memory: Mapping[DeviceKey, Size] | None = None,
     dtype: torch.dtype | str | None = None,
+    quantization_config: Quantization | None = None,
+    kv_dtype: str | None = None,
 ) -> Plan:
     """Plans where a model's weights and KV go. No weights are loaded.
 
@@ -39,191 +45,118 @@ def plan(
         batch_size: Rows, counting each beam or sample.
         max_memory: The memory to use, like `{0: "8GiB", 1: "24GiB", "cpu": "64GiB"}`. The GPUs need not be this
             machine's. By default, what is free here; without `"cpu"`, the host memory that is free here.
-        dtype: Of the weights. By default the checkpoint's.
+            `"disk"` is the room in an offload folder.
+        dtype: Of the weights that are not quantized. By default the checkpoint's.
+        quantization_config: As in `from_pretrained`, or its settings as a dict, or `"bnb-4bit"` or `"bnb-8bit"`.
+            By default the checkpoint's.
+        kv_dtype: `"int8"` for 8-bit KV.
 
     Raises:
-        BudgetError: If nothing fits. It says how much is missing and what would fit.
+        BudgetError: If the tokens do not fit the memory or the model's context. It says what would fit.
+        UnsupportedModelError: If the model or its quantization cannot be sized.
     """
     for name, value in (("tokens", tokens), ("batch_size", batch_size)):
         if type(value) is not int or value < 1:
             raise ValueError(f"{name} must be a positive integer, not {value!r}.")
-    if max_memory is None:
-        max_memory = {index: free_bytes(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
-    capacities = {_CPU: free_bytes(_CPU)} | parse_sizes(max_memory)
-    return _Planner(model_without_weights(model_or_name_or_config, _parse_dtype(dtype)), capacities, batch_size).plan(
-        tokens
+    if kv_dtype not in (None, "int8"):
+        raise ValueError(f"kv_dtype must be None or 'int8', not {kv_dtype!r}.")
+    capacities, config = _capacities(max_memory), config_of(model_or_name_or_config)
+    settings = settings_for(config, quantization_config)
+    source = model_or_name_or_config if isinstance(model_or_name_or_config, PreTrainedModel) else config
+
+    @functools.cache
+    def dense(dtype: torch.dtype | None) -> PreTrainedModel:
+        return model_without_weights(source, dtype)
+
+    @functools.cache
+    def parts(dtype: torch.dtype | None, quantization: str | None) -> Parts:
+        chosen = settings if quantization is None else settings_for(config, quantization)
+        return parts_of(dense(dtype), weights_by_tensor(dense(dtype), chosen, folder_of(config)))
+
+    def division_for(options: _Options) -> Division:
+        room = capacities | ({"disk": _ANY_DISK} if options.adds_disk else {})
+        divided = parts(options.dtype, options.quantization)
+        return Division(dense(options.dtype), divided, room, batch_size, options.kv_dtype)
+
+    given = _Options(_parse_dtype(dtype), kv_dtype)
+    division = division_for(given)
+    if (limit := division.context_length) is not None and tokens > limit:
+        yarn = f" --yarn {math.ceil(tokens / limit)} extends the context, if the model was made for YaRN."
+        advice = _what_fits(division) + (yarn if takes_yarn(config) else "")
+        raise BudgetError(f"This model reads at most {limit:,} tokens, not {tokens:,}. {advice}")
+    spans = division.divide(tokens)
+    if missing := division.missing(spans, tokens):
+        lacks = " and ".join(f"{format_size(size)} more of {tier}" for tier, size in missing.items())
+        changes = _changes(given, dense(given.dtype), settings, has_disk="disk" in capacities)
+        remedies = ", or with ".join(_remedies(given, changes, lambda options: division_for(options).fits(tokens)))
+        advice = f"It would fit with {remedies}." if remedies else "It needs more memory than any option saves."
+        raise BudgetError(f"{batch_size} x {tokens:,} tokens need about {lacks}. {_what_fits(division)} {advice}")
+    method = None if settings is None else settings["quant_method"]
+    notes = [*filter(None, (_NOTES.get(method or ""), _growth(division).strip()))]
+    return replace(division.plan(spans, tokens), quantization=method, notes=notes)
+
+
+@dataclass(frozen=True)
+class _Options:
+    """What a user can change without another machine or another checkpoint."""
+
+    dtype: torch.dtype | None
+    kv_dtype: str | None
+    quantization: str | None = None
+    adds_disk: bool = False
+
+
+_Change = Callable[[_Options], _Options]
+
+
+def _changes(
+    given: _Options, model: PreTrainedModel, settings: Settings | None, *, has_disk: bool
+) -> dict[str, _Change]:
+    """By flag, with those that change no answer first."""
+    changes: dict[str, _Change] = {}
+    if not has_disk:
+        changes["--offload-folder FOLDER"] = functools.partial(replace, adds_disk=True)
+    if model.dtype == torch.float32:
+        changes["--dtype bfloat16"] = functools.partial(replace, dtype=torch.bfloat16)
+    if given.kv_dtype is None:
+        changes["--kv-dtype int8"] = functools.partial(replace, kv_dtype="int8")
+    if stored_settings(model.config) is None:
+        names = NAMED if settings is None else ["bnb-4bit"] * bool(settings.get("load_in_8bit"))
+        changes |= {f"--quantization {name}": functools.partial(replace, quantization=name) for name in names}
+    return changes
+
+
+def _remedies(given: _Options, changes: dict[str, _Change], fits: Callable[[_Options], bool]) -> Iterator[str]:
+    """The sets of flags that fit, and that hold no flag that is not needed."""
+    found: list[set[str]] = []
+    for count in range(1, len(changes) + 1):
+        for flags in itertools.combinations(changes, count):
+            is_new = len({flag.split()[0] for flag in flags}) == count and not any(less < set(flags) for less in found)
+            if is_new and fits(functools.reduce(lambda options, flag: changes[flag](options), flags, given)):
+                found.append(set(flags))
+                yield " ".join(flags)
+
+
+def _what_fits(division: Division) -> str:
+    if fitting := division.longest(division.divide(1)):
+        return f"Up to {fitting:,} tokens would fit."
+    return f"No length fits beside {format_size(division.weights.held)} of weights.{_growth(division)}"
+
+
+def _growth(division: Division) -> str:
+    size = format_size(division.weights.growth)
+    return f" The first forward pass dequantizes the weights for good, which adds {size}." * bool(
+        division.weights.growth
     )
 
 
-class _Stage(NamedTuple):
-    plan: DevicePlan
-    offloaded: int
-    missing: int
-    """Bytes that the device lacks for these layers to run at all."""
-
-
-class _Planner:
-    def __init__(self, model: Any, capacities: dict[torch.device, int], batch_size: int) -> None:
-        itemsize, self._dtype = model.dtype.itemsize, str(model.dtype).removeprefix("torch.")
-        self._parts = parts_of(model)
-        self._caches = footprint.layer_caches(model.config, itemsize)
-        if len(self._caches) != len(self._parts.layers):
-            raise UnsupportedModelError(
-                f"{type(model).__name__} has {len(self._parts.layers)} layers and {len(self._caches)} cache layers, "
-                "so its KV cannot be planned by layer. Use device_map='balanced'."
-            )
-        self._batch_size, self._capacities = batch_size, capacities
-        self._devices = sorted((d for d in capacities if d != _CPU), key=lambda d: d.index) or [_CPU]
-        self._activation_bytes = footprint.activation_bytes(model.config, itemsize)
-        self._unchunked_activation_bytes = footprint.activation_bytes(model.config, itemsize, merges=False)
-        self._itemsize = itemsize
-        # The model's own logits, and generate's fp32 copies of them.
-        self._logit_bytes = model.config.get_text_config(decoder=True).vocab_size * (itemsize + 8)
-
-    def plan(self, tokens: int) -> Plan:
-        spans = self._divide(tokens)
-        stages = self._stages(spans, tokens)
-        if missing := self._missing(stages):
-            raise self._refusal(stages, tokens, missing)
-        rooms = [(stage.plan.capacity - stage.plan.weights, stage.plan.budget) for stage in stages]
-        on_gpu = self._devices != [_CPU]
-        chunk = footprint.chunk_tokens(rooms, self._activation_bytes, tokens, self._batch_size, on_gpu=on_gpu)
-        devices = [stage.plan for stage in self._stages(spans, tokens, chunk)]
-        max_tokens = {"cpu": _longest(lambda n: not self._missing(self._stages(spans, n)))}
-        if on_gpu:
-            offloaded = sum(stage.offloaded for stage in stages)
-            devices.append(DevicePlan("cpu", self._capacities[_CPU], 0, 0, 0, offloaded, 0, 0, self._host_budget()))
-            resident = _longest(lambda n: not any(s.offloaded or s.missing for s in self._stages(spans, n)))
-            max_tokens = {"gpu": resident, **max_tokens}
-        return Plan(tokens, self._batch_size, self._dtype, self._device_map(devices), devices, chunk, max_tokens)
-
-    def _divide(self, tokens: int) -> dict[torch.device, range]:
-        """Consecutive layers for each device, such that the slowest stage of a decoding step is the fastest."""
-        count = len(self._caches)
-
-        @functools.cache
-        def best(index: int, first: int) -> tuple[tuple[float, float], tuple[tuple[torch.device, range], ...]]:
-            if first == count or index == len(self._devices):
-                return (0 if first == count else math.inf, 0), ()
-            options = [best(index + 1, first)]
-            for end in range(first + 1, count + 1):
-                stage = self._stage(self._devices[index], range(first, end), tokens)
-                cost = stage.plan.weights + stage.plan.kv + _LINK_COST * stage.offloaded
-                (missing, slowest), rest = best(index + 1, end)
-                options.append(
-                    (
-                        (missing + stage.missing, max(slowest, cost)),
-                        ((self._devices[index], range(first, end)), *rest),
-                    )
-                )
-            return min(options, key=lambda option: option[0])
-
-        return dict(best(0, 0)[1])
-
-    def _stages(
-        self, spans: dict[torch.device, range], tokens: int, chunk: int = footprint.SMALLEST_CHUNK
-    ) -> list[_Stage]:
-        return [self._stage(device, layers, tokens, chunk) for device, layers in spans.items()]
-
-    def _stage(self, device: torch.device, layers: range, tokens: int, chunk: int = footprint.SMALLEST_CHUNK) -> _Stage:
-        rows, caches = self._batch_size, self._caches[layers.start : layers.stop]
-        is_first, is_last = layers.start == 0, layers.stop == len(self._caches)
-        weights = sum(part.weights for part in self._parts.layers[layers.start : layers.stop])
-        weights += is_first * self._parts.first.weights + is_last * self._parts.last.weights
-        per_context = max(cache.expanded_bytes for cache in caches) + is_first * _BOOKKEEPING_BYTES
-        fixed = rows * (tokens * per_context + (is_first or is_last) * self._logit_bytes)
-        chunk = min(chunk, tokens)
-        windows = [cache.window for cache in caches if cache.window and cache.window < tokens]
-        per_token = self._activation_bytes if chunk < tokens else self._unchunked_activation_bytes
-        activations = fixed + rows * chunk * per_token
-        activations += footprint.window_mask_bytes(max(windows), chunk, self._itemsize) if windows else 0
-        free = self._capacities[device] - weights
-        needed = fixed + 2 * rows * footprint.SMALLEST_CHUNK * self._activation_bytes
-        budget = free - max(headroom(max(free, 0)) + fixed, needed)
-
-        state = rows * sum(cache.state_bytes for cache in caches)
-        growing = [(cache.window, rows * cache.token_bytes) for cache in caches if cache.token_bytes]
-        widest = max((size for _, size in growing), default=0)
-        smallest = state + placement.smallest_limit(len(caches), widest)
-        kv, staging, offloaded = _fill(max(budget, smallest), state, growing, tokens, spills=device != _CPU)
-        name = "cpu" if device == _CPU else device.index
-        stage = DevicePlan(
-            name,
-            self._capacities[device],
-            layers.start,
-            len(layers),
-            weights,
-            kv,
-            staging,
-            activations,
-            budget,
-        )
-        # Up to half of what is added goes to the headroom.
-        missing = (
-            0
-            if budget >= smallest
-            else max(needed + smallest, smallest + fixed + min(smallest + fixed, 1 << 30)) - free
-        )
-        return _Stage(stage, offloaded, max(missing, budget < smallest))
-
-    def _host_budget(self) -> int:
-        return 0 if self._devices == [_CPU] else self._capacities[_CPU] - headroom(self._capacities[_CPU])
-
-    def _missing(self, stages: list[_Stage]) -> dict[str, int]:
-        pinned = sum(placement.pinned_bytes(stage.offloaded, stage.plan.num_layers) for stage in stages)
-        missing = {
-            "GPU": sum(stage.missing for stage in stages),
-            "host": max(0, pinned - self._host_budget()),
-        }
-        if self._devices == [_CPU]:
-            missing = {"host": missing["GPU"] + sum(stage.offloaded for stage in stages)}
-        return {tier: size for tier, size in missing.items() if size}
-
-    def _refusal(self, stages: list[_Stage], tokens: int, missing: dict[str, int]) -> BudgetError:
-        lacks = " and ".join(f"{format_size(size)} more of {tier} memory" for tier, size in missing.items())
-        shortest = self._divide(1)
-        fitting = _longest(lambda n: not self._missing(self._stages(shortest, n)))
-        weights = format_size(sum(stage.plan.weights for stage in stages))
-        advice = (
-            f"Up to {fitting:,} tokens would fit; an offload_folder takes what host memory cannot."
-            if fitting
-            else f"No length fits beside {weights} of weights: use a smaller dtype, a quantized model or more GPUs."
-        )
-        return BudgetError(f"{self._batch_size} x {tokens:,} tokens need about {lacks}. {advice}")
-
-    def _device_map(self, devices: list[DevicePlan]) -> dict[str, int | str]:
-        used = [device for device in devices if device.num_layers]
-        if len(used) == 1:
-            return {"": used[0].device}
-        device_map = dict.fromkeys(self._parts.first.names, used[0].device)
-        for device in used:
-            for layer in self._parts.layers[device.first_layer : device.first_layer + device.num_layers]:
-                device_map |= dict.fromkeys(layer.names, device.device)
-        return device_map | dict.fromkeys(self._parts.last.names, used[-1].device)
-
-
-def _fill(
-    budget: int, state: int, layers: list[tuple[int | None, int]], tokens: int, *, spills: bool
-) -> tuple[int, int, int]:
-    """The bytes of resident KV, of staging, and of offloaded KV, for layers given as (window, token bytes)."""
-    if not layers:
-        return state, 0, 0
-    staging = spills * placement.NUM_SLOTS * placement.slot_bytes(budget - state, max(size for _, size in layers))
-    needs = [placement.window_bytes(window, size) if window else placement.UNLIMITED for window, size in layers]
-    share = placement.fair_share(budget - staging - state, needs, spills=spills)
-    resident = offloaded = 0
-    for window, size in layers:
-        wanted = min(tokens, placement.with_spare(window) if window else tokens) * size
-        room = share - spills * placement.block_tokens(share, size) * size
-        resident += wanted if wanted <= room else share
-        offloaded += max(0, wanted - room)
-    return state + resident, staging if offloaded else 0, offloaded
-
-
-def _longest(fits: Callable[[int], bool]) -> int | None:
-    if fits(_LONGEST):
-        return None
-    return bisect.bisect_left(range(1, _LONGEST), True, key=lambda tokens: not fits(tokens))
+def _capacities(max_memory: Mapping[DeviceKey, Size] | None) -> dict[Device, int]:
+    if max_memory is None:
+        max_memory = {index: free_bytes(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
+    capacities: dict[Device, int] = {"cpu": free_bytes(torch.device("cpu"))}
+    for device, size in parse_sizes({key: size for key, size in max_memory.items() if key != "disk"}).items():
+        capacities["cpu" if device.type == "cpu" else device.index] = size
+    return capacities | ({"disk": parse_size(max_memory["disk"])} if "disk" in max_memory else {})
 
 
 def _parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:

@@ -28,7 +28,14 @@ def test_the_public_names_and_options():
         {"budget": "auto", "decode": "auto", "offload_folder": None, "kv_dtype": None}.items()
     )
     assert list(options(kvoffload.generate).items())[1:-1] == [("inputs", None), ("cache", None), ("budget", "auto")]
-    assert list(options(device_maps.plan))[1:] == ["tokens", "batch_size", "max_memory", "dtype"]
+    assert list(options(device_maps.plan))[1:] == [
+        "tokens",
+        "batch_size",
+        "max_memory",
+        "dtype",
+        "quantization_config",
+        "kv_dtype",
+    ]
 
 
 def test_a_cache_is_a_printable_transformers_cache_without_to():
