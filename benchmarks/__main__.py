@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from functools import partial
 from pathlib import Path
 
 from benchmarks import calls, compiling, decoding, gpu, host_kernel, pipeline, report, reuse, startup, tiers
@@ -26,7 +25,7 @@ ON_THE_CPU = {
     "pipeline": pipeline.two_ranks,
     "startup": startup.fresh_processes,
 } | report.find("SUITES")
-ON_A_GPU = {name: partial(suite, gpu.FULL) for name, suite in report.find("GPU_SUITES").items()}
+ON_A_GPU = {name: gpu.at_this_machines_scale(suite) for name, suite in report.find("GPU_SUITES").items()}
 
 
 def main() -> None:

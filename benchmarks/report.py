@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import platform
 import re
 import time
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import transformers
 from llvmlite.binding import get_host_cpu_name
@@ -18,6 +20,7 @@ from benchmarks.timing import Timing
 from benchmarks.workloads import Row
 
 Suite = Callable[[], Iterator[Row]]
+UNFINISHED = "did not finish"
 
 
 def find(table: str) -> dict[str, Any]:
@@ -35,31 +38,51 @@ def machine() -> dict[str, Any]:
         "cpu": f"{platform.machine()} {get_host_cpu_name()}",
         "threads": torch.get_num_threads(),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "RAM GiB": round(psutil.virtual_memory().total / 2**30),
         "torch": torch.__version__,
         "transformers": transformers.__version__,
     }
 
 
 def run(suites: dict[str, Suite], path: Path) -> dict[str, Any]:
-    """Goes on past a failure, and rewrites the JSON at `path` after each suite. Other suites' results stay."""
+    """Goes on past a failure. Each row is printed, and saved to the JSON at `path`, as it comes."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    earlier = json.loads(path.read_text()) if path.exists() else {}
     results: dict[str, Any] = {}
     for name, suite in suites.items():
-        title = getattr(suite, "func", suite).__doc__
-        result = results[name] = {"title": title, "machine": machine(), "rows": [], "failure": None}
+        result = results[name] = unfinished(suite) | {"machine": machine()}
+        save(path, name, result)
         start = time.perf_counter()
         try:
             with torch.no_grad():
-                result["rows"].extend(suite())
+                for row in suite():
+                    result["rows"].append(row)
+                    save(path, name, result | {"seconds": round(time.perf_counter() - start)})
+                    print(f"{name}: " + ", ".join(f"{key} {_cell(value)}" for key, value in row.items()), flush=True)
+            result["failure"] = None
         except Exception as error:
             traceback.print_exc()
-            result["failure"] = repr(error)[:200]
+            result |= {"failure": repr(error)[:200], "traceback": traceback.format_exc()}
         result["seconds"] = round(time.perf_counter() - start)
-        path.write_text(json.dumps(earlier | results, indent=1))
+        save(path, name, result)
     return results
+
+
+def unfinished(suite: Callable[..., object]) -> dict[str, Any]:
+    """What the file says of a suite until it has ended."""
+    return {"title": getattr(suite, "func", suite).__doc__, "rows": [], "failure": UNFINISHED, "seconds": 0}
+
+
+def load(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def save(path: Path, name: str, result: dict[str, Any]) -> None:
+    """Other suites' results stay, and the file is whole whenever the process is killed."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.{os.getpid()}.tmp")
+    draft.write_text(json.dumps(load(path) | {name: result}, indent=1, default=str))
+    draft.replace(path)
 
 
 def tables(results: dict[str, Any]) -> str:
@@ -75,6 +98,8 @@ def tables(results: dict[str, Any]) -> str:
 
 
 def _cell(value: Any) -> str:
+    if isinstance(value, list) and [type(each) for each in value] == [float] * 3:  # As JSON holds a timing.
+        value = Timing(*value)
     if isinstance(value, Timing):
         return f"{_cell(value.median)} ±{(value.high - value.low) / 2 / value.median:.0%}"
     if isinstance(value, float):
