@@ -6,13 +6,16 @@ from torch import Tensor
 from device_maps.placement import FEW_TOKENS
 from kvoffload import host_kernel
 from kvoffload.attention.device import Scoring
+from kvoffload.host_kernel import Importance
 from kvoffload.records import Piece
 from kvoffload.store.store import Store
 
 # On AMD EPYC Zen 5 the kernel does prefill about 1.5 times as fast as torch. Matrix units would turn that round.
 _BEATS_TORCH_AT_PREFILL = torch.backends.cpu.get_cpu_capability() == "AVX512" and not torch.cpu._is_amx_tile_supported()
 # Queries on each KV head in one call, whose sums then stay in the CPU's caches.
-_SLOTS = 128
+_SLOTS = 256
+# Verifying a draft takes no more tokens than this, and must pass over the KV only once.
+_MIN_STEP = 32
 
 
 def suits(store: Store, num_queries: int) -> bool:
@@ -20,20 +23,33 @@ def suits(store: Store, num_queries: int) -> bool:
     return is_faster and store.layout.dtype != torch.float64
 
 
-def attend(store: Store, pieces: list[Piece], query: Tensor, position: int, scoring: Scoring) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exp, both `[batch, queries, query_heads, ...]`."""
-    step = max(FEW_TOKENS, _SLOTS * store.layout.heads // query.shape[1])
-    if query.shape[2] > step:
-        starts = range(0, query.shape[2], step)
-        tiles = [attend(store, pieces, query[:, :, at : at + step], position + at, scoring) for at in starts]
+def attend(
+    store: Store,
+    pieces: list[Piece],
+    query: Tensor,
+    position: int,
+    scoring: Scoring,
+    dtype: torch.dtype = torch.float32,
+    importance: Importance | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The output in `dtype` and the log-sum-exp in fp32, both `[batch, queries, query_heads, ...]`."""
+    _, query_heads, num_queries, _ = query.shape
+    step = max(_MIN_STEP, _SLOTS * store.layout.heads // query_heads)
+    if num_queries > step:
+        tiles = []
+        for at in range(0, num_queries, step):
+            part = importance and importance._replace(baseline=importance.baseline[:, at : at + step])
+            tiles.append(attend(store, pieces, query[:, :, at : at + step], position + at, scoring, dtype, part))
         return torch.cat([output for output, _ in tiles], dim=1), torch.cat([lse for _, lse in tiles], dim=1)
     return host_kernel.attend(
         query,
         pieces,
-        store.layout.value_width,
+        store.layout,
         scale=scoring.scale,
         position=position,
         window=scoring.window,
         softcap=scoring.softcap,
         padding=scoring.padding,
+        importance=importance,
+        dtype=dtype,
     )

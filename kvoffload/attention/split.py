@@ -1,9 +1,12 @@
 """How `decode="auto"` divides host-held KV between the link and the CPU."""
 
 import statistics
+from collections import defaultdict
 from typing import NamedTuple
 
 import torch
+
+from kvoffload.records import Piece
 
 _NUM_SAMPLES = 5
 # Below this a layer's KV says more about overheads and CPU caches than about bandwidth.
@@ -47,3 +50,20 @@ class Split:
             return _EVEN
         link_rate, cpu_rate, round_trip = self._rates
         return max(0.0, (1 / link_rate - round_trip / num_bytes) / (1 / link_rate + 1 / cpu_rate))
+
+
+class Splits:
+    """A `Split` for each device and each amount of arithmetic on a byte of KV.
+
+    The CPU reads at the speed of memory for a few queries on a KV head, and ten times slower for a hundred.
+    """
+
+    def __init__(self) -> None:
+        self._splits: dict[tuple[torch.device, torch.dtype, int, int, int], Split] = defaultdict(Split)
+
+    def of(self, device: torch.device, piece: Piece, num_queries: int) -> Split:
+        """For `num_queries` tokens in each batch row, attending to KV like `piece`, a layer's first in host memory."""
+        records = piece.records
+        _, stored_rows, heads, width = records.shape
+        readers = -(-len(piece.rows) // stored_rows) if piece.rows else 1
+        return self._splits[device, records.dtype, heads, width, num_queries * readers]

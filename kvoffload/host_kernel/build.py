@@ -7,15 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from numba import cfunc, types
+from numba.core.caching import FunctionCache
 
-from kvoffload.host_kernel.codegen import FEATURES, OPTIONS
+from kvoffload.host_kernel.codegen import FEATURES, HAS_FAST_BFLOAT16_DOT, OPTIONS
+from kvoffload.host_kernel.job import BFLOAT16, FLOAT32, INT8
 from kvoffload.host_kernel.kernel import merge_chunks, run_tasks
 
 
 @functools.cache
-def task_runner(element: int) -> Any:
-    """`run_tasks` for one type of record."""
-    return _compile(lambda job: run_tasks(element, job), f"run_tasks_{element}")
+def task_runner(element: int, query_element: int) -> Any:
+    """`run_tasks` for one type of record and one type of query."""
+    is_exact = query_element == BFLOAT16 and element in (BFLOAT16, INT8)
+    return _task_runner(element, BFLOAT16 if is_exact and HAS_FAST_BFLOAT16_DOT else FLOAT32)
+
+
+@functools.cache
+def _task_runner(element: int, operand: int) -> Any:
+    return _compile(lambda job: run_tasks(element, operand, job), f"run_tasks_{element}_{operand}")
 
 
 @functools.cache
@@ -27,12 +35,26 @@ def chunk_merger() -> Any:
 def _compile(function: Callable[[int], None], name: str) -> Any:
     # Numba names cache files after the function and notices edits to this file only. A name for each
     # variant covers the other files, and keeps processes that compile different variants off one index.
-    digest = hashlib.sha256(",".join(FEATURES).encode())
-    for path in sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(path.read_bytes())
-    function.__qualname__ = f"{name}_{digest.hexdigest()[:16]}"
+    source = _digest(Path(__file__).parent, "*.py", ",".join(FEATURES))
+    function.__qualname__ = f"{name}_{source.hex()[:16]}"
     signature = types.void(types.int64)
     try:
-        return cfunc(signature, cache=True, **OPTIONS)(function)
+        folder = Path(FunctionCache(function).cache_path)
+        # Numba trusts its files: a damaged one would fail for ever, or run as machine code.
+        checksum, files = folder / f"{function.__qualname__}.sha256", f"*.{function.__qualname__}-*.nb[ci]"
+        if not checksum.exists() or checksum.read_bytes() != _digest(folder, files):
+            for path in folder.glob(files):
+                path.unlink(missing_ok=True)
+        compiled = cfunc(signature, cache=True, **OPTIONS)(function)
+        if not compiled.cache_hits:
+            checksum.write_bytes(_digest(folder, files))
+        return compiled
     except (RuntimeError, OSError):  # no folder for the cache can be written
         return cfunc(signature, **OPTIONS)(function)
+
+
+def _digest(folder: Path, pattern: str, extra: str = "") -> bytes:
+    digest = hashlib.sha256(extra.encode())
+    for path in sorted(folder.glob(pattern)):
+        digest.update(path.read_bytes())
+    return digest.digest()

@@ -19,6 +19,9 @@ FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.C
 LANES = 16 if "+avx512f" in FEATURES else 8
 """Floats per vector. The inner loops keep `LANES` accumulators: half the registers of AVX-512 or AVX2."""
 
+# Only AMD's CPUs (the ones with SSE4a) gain from the instruction: Intel's run it no faster than two multiply-adds.
+HAS_FAST_BFLOAT16_DOT = {"+avx512f", "+avx512bf16", "+sse4a"} <= set(FEATURES)
+
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 FLOATS, INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
 
@@ -83,13 +86,14 @@ def pointer_to(builder: Any, address: Any, offset: Any, pointee: Any) -> Any:
 
 
 def shuffle(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
-    """Pick lanes from two vectors. Those of `second` are numbered from `LANES`."""
-    return builder.shuffle_vector(first, second, INTS(list(lanes)))
+    """Pick lanes from two vectors. Those of `second` are numbered after those of `first`."""
+    picked = list(lanes)
+    return builder.shuffle_vector(first, second, ir.VectorType(I32, len(picked))(picked))
 
 
-def splat(builder: Any, scalar: Any) -> Any:
-    vector = builder.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, I32(0))
-    return shuffle(builder, vector, vector, [0] * LANES)
+def splat(builder: Any, scalar: Any, length: int = LANES) -> Any:
+    vector = builder.insert_element(ir.VectorType(scalar.type, length)(ir.Undefined), scalar, I32(0))
+    return shuffle(builder, vector, vector, [0] * length)
 
 
 def fused(builder: Any, left: Any, right: Any, addend: Any) -> Any:

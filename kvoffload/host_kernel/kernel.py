@@ -6,21 +6,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import carray
 
+from kvoffload.host_kernel import direct, packed
 from kvoffload.host_kernel.codegen import inlined
-from kvoffload.host_kernel.job import BLOCK_QUERIES, Job, Span
+from kvoffload.host_kernel.job import BFLOAT16, BLOCK_QUERIES, Job, Span
 from kvoffload.host_kernel.state import (
     LOWEST,
-    State,
     Task,
-    block_at,
     find_visible,
+    first_block,
     gather_queries,
     partial_results,
+    read_together,
     row_state,
     scatter_results,
     stored_row,
 )
-from kvoffload.host_kernel.tile import LEAD_BYTES, STEP, Lookahead, Tile, attend_tile, ceil_div, count_advances
+from kvoffload.host_kernel.tile import LEAD_BYTES, STEP, Lookahead, Tile, ceil_div
 from kvoffload.host_kernel.vectors import as_pointer, take_ticket
 
 _JOB, _SPAN = np.dtype(Job), np.dtype(Span)
@@ -53,29 +54,41 @@ def _visible_turn(job: Any, span: Any, task: Task, memory: int, number: int) -> 
 
 
 @inlined
-def _take_turn(element: int, job: Any, span: Any, task: Task, state: State, turn: _Turn, following: int) -> None:
+def _take_turn(
+    element: int, operand: int, job: Any, span: Any, task: Task, memory: int, turn: _Turn, following: int
+) -> None:
     """Fold a tile into each head's state, while prefetching the tile at address `following`."""
+    state = row_state(job, task, memory, turn.row)
     find_visible(job, state, turn.start, turn.num_tokens)
-    stride, run_bytes = span.token_stride, task.num_heads * span.head_stride
-    num_blocks = len(state.slots) // BLOCK_QUERIES
-    step = ceil_div(STEP * span.head_stride, num_blocks * count_advances(job.key_width, job.value_width))
-    ahead = Lookahead(following, following + run_bytes, run_bytes, stride, step, ceil_div(LEAD_BYTES, stride) * stride)
+    stride, run_bytes, num_slots = span.token_stride, task.num_heads * span.head_stride, len(state.slots)
+    if task.is_packed:
+        num_advances = packed.count_advances(operand, job, num_slots)
+    else:
+        num_advances = direct.count_advances(job, num_slots)
+    step, lead = ceil_div(STEP * span.head_stride, num_advances), ceil_div(LEAD_BYTES, stride) * stride
+    ahead = Lookahead(following, following + run_bytes, run_bytes, stride, step, lead)
     for head in range(task.num_heads):
-        first = turn.address + head * span.head_stride
-        tile = Tile(first, turn.num_tokens, stride, job.key_width, job.value_width, span.head_stride - 8)
-        for index in range(num_blocks):
-            ahead = attend_tile(element, tile, block_at(state, head, index), job.softcap, state.scores, ahead)
+        importance = job.importance
+        if importance:
+            run = turn.row * job.kv_heads + task.first_head + head
+            importance += 4 * (run * job.importance_length + turn.start)
+        tile = Tile(turn.address + head * span.head_stride, turn.num_tokens, stride, importance)
+        block = first_block(job, state, head)
+        if task.is_packed:
+            ahead = packed.attend_tile(element, operand, job, tile, block, num_slots, memory, ahead)
+        else:
+            ahead = direct.attend_tile(element, job, tile, block, num_slots, memory, ahead)
 
 
 @inlined
-def _run_task(element: int, job: Any, span: Any, task: Task, memory: int) -> None:
+def _run_task(element: int, operand: int, job: Any, span: Any, task: Task, memory: int) -> None:
     for row in range(task.first_row, task.first_row + task.num_rows):
-        gather_queries(job, span, task, row, row_state(job, task, memory, row))
+        gather_queries(operand, job, span, task, row, row_state(job, task, memory, row), memory)
     turn = _visible_turn(job, span, task, memory, np.int64(0))  # a literal 0 would compile it twice
     while turn.num_tokens > 0:
         upcoming = _visible_turn(job, span, task, memory, turn.number + 1)
         following = upcoming.address if upcoming.num_tokens > 0 else turn.address
-        _take_turn(element, job, span, task, row_state(job, task, memory, turn.row), turn, following)
+        _take_turn(element, operand, job, span, task, memory, turn, following)
         turn = upcoming
     for row in range(task.first_row, task.first_row + task.num_rows):
         scatter_results(job, task, row_state(job, task, memory, row))
@@ -83,10 +96,10 @@ def _run_task(element: int, job: Any, span: Any, task: Task, memory: int) -> Non
 
 @inlined
 def _count_led_rows(job: Any, span: Any, row: int) -> int:
-    """How many batch rows read the same stored row as `row`, or 0 if an earlier one does and so leads."""
+    """How many batch rows read together with `row`, or 0 if an earlier one does and so leads."""
     count = 0
     for other in range(job.batch):
-        if stored_row(job, span, other) == stored_row(job, span, row):
+        if read_together(job, span, row, other):
             if other < row:
                 return 0
             count += 1
@@ -94,11 +107,11 @@ def _count_led_rows(job: Any, span: Any, row: int) -> int:
 
 
 @inlined
-def run_tasks(element: int, address: int) -> None:
+def run_tasks(element: int, operand: int, address: int) -> None:
     """Take tasks of the job at `address`, leaving out the spans whose records are not of type `element`."""
     job = carray(as_pointer(address), 1, _JOB)[0]
     spans = carray(as_pointer(job.spans), job.num_spans, _SPAN)
-    memory = job.scratch + take_ticket(address + _NEXT_THREAD) * job.task_rows * job.scratch_bytes
+    memory = job.scratch + take_ticket(address + _NEXT_THREAD) * (job.workspace_bytes + job.task_rows * job.row_bytes)
     row_parts, head_parts = ceil_div(job.batch, job.task_rows), ceil_div(job.kv_heads, job.task_heads)
     span_index = first_chunk = 0
     while True:
@@ -118,8 +131,15 @@ def run_tasks(element: int, address: int) -> None:
         num_rows, num_heads = min(job.task_rows, job.batch - row), min(job.task_heads, job.kv_heads - head)
         num_slots = _count_led_rows(job, span, row) * job.num_queries * (job.query_heads // job.kv_heads)
         if span.element == element and num_slots:
-            task = Task(chunk, start, stop, row, num_rows, head, num_heads, num_slots)
-            _run_task(element, job, span, task, memory)
+            task = Task(chunk, start, stop, row, num_rows, head, num_heads, num_slots, num_slots > BLOCK_QUERIES)
+            _run_task(element, operand, job, span, task, memory)
+
+
+@inlined
+def _as_bfloat16(value: Any) -> Any:
+    """The bits of the nearest bfloat16, ties to even."""
+    bits = np.float32(value).view(np.uint32)
+    return np.uint16((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 if value == value else 0x7FC0)
 
 
 @inlined
@@ -128,7 +148,8 @@ def merge_chunks(address: int) -> None:
     job = carray(as_pointer(address), 1, _JOB)[0]
     partials = partial_results(job)
     num_outputs = partials.shape[1]
-    outputs = carray(as_pointer(job.output), (num_outputs, job.value_width), np.float32)
+    floats = carray(as_pointer(job.output), (num_outputs, job.value_width), np.float32)
+    halves = carray(as_pointer(job.output), (num_outputs, job.value_width), np.uint16)
     lse = carray(as_pointer(job.lse), num_outputs, np.float32)
     while True:
         first = take_ticket(address + _NEXT_TASK) * BLOCK_QUERIES
@@ -138,16 +159,22 @@ def merge_chunks(address: int) -> None:
             peak, total = LOWEST, 0.0
             for chunk in range(job.num_chunks):
                 peak = max(peak, partials[chunk, index, -2])
-            output = outputs[index]
-            for column in range(len(output)):
-                output[column] = 0
+            output = partials[0, index]
             for chunk in range(job.num_chunks):
                 partial = partials[chunk, index]
                 weight = np.float32(math.exp(partial[-2] - peak))
                 total += weight * partial[-1]
-                for column in range(len(output)):
-                    output[column] += weight * partial[column]
+                if chunk:
+                    for column in range(job.value_width):
+                        output[column] += weight * partial[column]
+                else:
+                    for column in range(job.value_width):
+                        output[column] *= weight
             lse[index] = peak + math.log(total)
-            if total != 0:
-                for column in range(len(output)):
-                    output[column] /= np.float32(total)
+            divisor = np.float32(total if total != 0 else 1.0)
+            if job.output_element == BFLOAT16:
+                for column in range(job.value_width):
+                    halves[index, column] = _as_bfloat16(output[column] / divisor)
+            else:
+                for column in range(job.value_width):
+                    floats[index, column] = output[column] / divisor

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import carray
 
+from kvoffload.host_kernel import vectors as v
 from kvoffload.host_kernel.codegen import LANES, inlined
-from kvoffload.host_kernel.job import BLOCK_QUERIES, LINE_FLOATS, TILE_TOKENS
-from kvoffload.host_kernel.tile import SCORES_BYTES, Block, ceil_div
+from kvoffload.host_kernel.job import BFLOAT16, BLOCK_QUERIES, ELEMENT_BYTES, FLOAT16, FLOAT32, PANEL_QUERIES
+from kvoffload.host_kernel.packed import pack_query
+from kvoffload.host_kernel.tile import Block, bits_below, ceil_div
 from kvoffload.host_kernel.vectors import as_pointer
 
 # A finite stand-in for the top score of no tokens: subtracting -inf from -inf would give NaN.
@@ -29,19 +31,19 @@ class Task(NamedTuple):
     first_head: int
     num_heads: int
     num_slots: int
+    is_packed: bool
+    """Whether it takes the `packed` tile routine, or the `direct` one."""
 
 
 class State(NamedTuple):
-    """A task's working state for one stored row."""
+    """A task's working state for one stored row. Copies of the last slot fill the last block or panel."""
 
-    scores: int
-    """The address of scratch for one tile's scores."""
-    vectors: Any
-    """`[head, slot, query then weighted sum]`"""
-    sums_column: int
-    """Where the sum starts. It and the query are padded to whole cache lines."""
+    queries: int
+    """The address of `[head, slot, job.query_bytes]`."""
+    sums: Any
+    """`[head, slot, column]`"""
     softmax: Any
-    """`[head, block, peak or total, lane]`"""
+    """`[head, block, peak or total or baseline, lane]`"""
     slots: Any
     """`[slot, (batch row, query index, head within the group)]`"""
     visible: Any
@@ -54,6 +56,12 @@ def stored_row(job: Any, span: Any, row: int) -> int:
 
 
 @inlined
+def read_together(job: Any, span: Any, row: int, other: int) -> bool:
+    """Whether two batch rows are served by one task. Importance is kept for each row, so rows then read apart."""
+    return row == other or (job.importance == 0 and stored_row(job, span, row) == stored_row(job, span, other))
+
+
+@inlined
 def partial_results(job: Any) -> Any:
     shape = (job.num_chunks, job.batch * job.num_queries * job.query_heads, job.value_width + 2)
     return carray(as_pointer(job.partials), shape, np.float32)
@@ -61,21 +69,18 @@ def partial_results(job: Any) -> Any:
 
 @inlined
 def row_state(job: Any, task: Task, memory: int, row: int) -> State:
-    """Lay out a row's part of the thread's `memory`. `job.scratch_floats` must cover what this takes."""
-    address = memory + row % job.task_rows * job.scratch_bytes
-    num_heads, num_blocks = task.num_heads, ceil_div(task.num_slots, BLOCK_QUERIES)
-    num_slots = num_blocks * BLOCK_QUERIES
-    sums_column = ceil_div(job.key_width, LINE_FLOATS) * LINE_FLOATS
-    width = sums_column + ceil_div(job.value_width, LINE_FLOATS) * LINE_FLOATS
-    scores = address
-    address += SCORES_BYTES
-    vectors = carray(as_pointer(address), (num_heads, num_slots, width), np.float32)
-    address += 4 * vectors.size
-    softmax = carray(as_pointer(address), (num_heads, num_blocks, 2, LANES), np.float32)
+    """Lay out a row's part of the thread's `memory`. `job.size_scratch` must cover what this takes."""
+    queries = memory + job.workspace_bytes + row % job.task_rows * job.row_bytes
+    multiple = PANEL_QUERIES if task.is_packed else BLOCK_QUERIES
+    num_heads, num_slots = task.num_heads, ceil_div(task.num_slots, multiple) * multiple
+    address = queries + num_heads * num_slots * job.query_bytes
+    sums = carray(as_pointer(address), (num_heads, num_slots, job.sum_bytes // 4), np.float32)
+    address += 4 * sums.size
+    softmax = carray(as_pointer(address), (num_heads, num_slots // BLOCK_QUERIES, 3, LANES), np.float32)
     address += 4 * softmax.size
     slots = carray(as_pointer(address), (num_slots, 3), np.int64)
     visible = carray(as_pointer(address + 8 * slots.size), num_slots, np.int64)
-    return State(scores, vectors, sums_column, softmax, slots, visible)
+    return State(queries, sums, softmax, slots, visible)
 
 
 @inlined
@@ -85,49 +90,67 @@ def _address(array: Any) -> Any:
 
 
 @inlined
-def block_at(state: State, head: int, index: int) -> Block:
-    """The addresses of the `index`th block of slots on a head."""
-    slot = index * BLOCK_QUERIES
-    queries = _address(state.vectors[head, slot])
-    peak = _address(state.softmax[head, index])
-    visible = _address(state.visible) + 8 * slot
-    return Block(queries, queries + 4 * state.sums_column, state.vectors.strides[1], peak, peak + 4 * LANES, visible)
+def first_block(job: Any, state: State, head: int) -> Block:
+    """The addresses of a head's first block of slots."""
+    queries = state.queries + head * len(state.slots) * job.query_bytes
+    sums, softmax = _address(state.sums) + head * state.sums.strides[0], _address(state.softmax)
+    return Block(queries, sums, softmax + head * state.softmax.strides[0], _address(state.visible))
 
 
 @inlined
-def gather_queries(job: Any, span: Any, task: Task, row: int, state: State) -> None:
-    """Gather the scaled queries of every batch row that reads the same stored row as `row`."""
+def _widen_query(job: Any, row: int, head: int, index: int, target: int) -> None:
+    """Write a query as `job.query_bytes` of float32, padded with zeros."""
+    offset = row * job.query_row_stride + head * job.query_head_stride + index * job.query_token_stride
+    source = (job.query + offset * ELEMENT_BYTES[job.query_element],)
+    for column in range(0, job.query_bytes // 4, LANES):
+        if job.query_element == BFLOAT16:
+            loaded = v.load(BFLOAT16, source, column, job.key_width - column)
+        elif job.query_element == FLOAT16:
+            loaded = v.load(FLOAT16, source, column, job.key_width - column)
+        else:
+            loaded = v.load(FLOAT32, source, column, job.key_width - column)
+        v.store((target + 4 * column,), loaded)
+
+
+@inlined
+def _output_index(job: Any, task: Task, state: State, head: int, slot: int) -> int:
+    """A slot's place in `[batch, num_queries, query_heads]`."""
+    query_head = (task.first_head + head) * (job.query_heads // job.kv_heads) + state.slots[slot, 2]
+    return (state.slots[slot, 0] * job.num_queries + state.slots[slot, 1]) * job.query_heads + query_head
+
+
+@inlined
+def gather_queries(operand: int, job: Any, span: Any, task: Task, row: int, state: State, workspace: int) -> None:
+    """Gather the queries of every batch row that reads together with `row`, and start their softmax."""
     group = job.query_heads // job.kv_heads
     slots = state.slots
     slot = 0
     for reader in range(row, job.batch):
-        if stored_row(job, span, reader) == stored_row(job, span, row):
-            for index in range(job.num_queries * group):
-                slots[slot, 0], slots[slot, 1], slots[slot, 2] = reader, index // group, index % group
-                slot += 1
-    for spare in range(slot, len(slots)):  # copies fill the last block
+        if read_together(job, span, row, reader):
+            for index in range(job.num_queries):
+                for member in range(group):
+                    slots[slot, 0], slots[slot, 1], slots[slot, 2] = reader, index, member
+                    slot += 1
+    for spare in range(slot, len(slots)):
         for field in range(3):
             slots[spare, field] = slots[slot - 1, field]
 
-    shape = (job.batch, job.query_heads, job.num_queries, job.key_width)
-    query = carray(as_pointer(job.query), shape, np.float32)
+    baselines = carray(as_pointer(job.baseline), job.batch * job.num_queries * job.query_heads, np.float32)
     for head in range(task.num_heads):
         for slot in range(len(slots)):
-            source = query[slots[slot, 0], (task.first_head + head) * group + slots[slot, 2], slots[slot, 1]]
-            target = state.vectors[head, slot]
-            for column in range(len(target)):
-                target[column] = 0
-            for column in range(len(source)):
-                target[column] = source[column] * job.scale
-        for block in range(len(slots) // BLOCK_QUERIES):
-            for lane in range(LANES):
+            block, query = slot // BLOCK_QUERIES, slot % BLOCK_QUERIES
+            target = state.queries + (head * len(slots) + slot) * job.query_bytes
+            query_head = (task.first_head + head) * group + slots[slot, 2]
+            _widen_query(job, slots[slot, 0], query_head, slots[slot, 1], workspace if task.is_packed else target)
+            if task.is_packed:
+                pack_query(operand, job, workspace, target - query * job.query_bytes, query)
+            for column in range(state.sums.shape[2]):
+                state.sums[head, slot, column] = 0
+            baseline = baselines[_output_index(job, task, state, head, slot)] if job.importance else np.float32(0)
+            for lane in range(query, LANES, BLOCK_QUERIES):
                 state.softmax[head, block, 0, lane] = LOWEST
                 state.softmax[head, block, 1, lane] = 0
-
-
-@inlined
-def _bits_below(count: int) -> int:
-    return (1 << min(max(count, 0), TILE_TOKENS)) - 1
+                state.softmax[head, block, 2, lane] = baseline
 
 
 @inlined
@@ -137,14 +160,14 @@ def find_visible(job: Any, state: State, start: int, num_tokens: int) -> bool:
     for slot in range(len(state.slots)):
         row = state.slots[slot, 0]
         if slot == 0 or row != state.slots[slot - 1, 0]:
-            present = _bits_below(num_tokens)
+            present = bits_below(num_tokens)
             if job.padding:
                 address = job.padding + row * job.padding_row_stride + start * job.padding_token_stride
                 flags = carray(as_pointer(address), (num_tokens, job.padding_token_stride), np.uint8)
                 for token in range(num_tokens):
                     present ^= (flags[token, 0] == 0) << token
         reach = job.position + state.slots[slot, 1] + 1 - start
-        state.visible[slot] = present & _bits_below(reach) & ~_bits_below(reach - job.window)
+        state.visible[slot] = present & bits_below(reach) & ~bits_below(reach - job.window)
         seen |= state.visible[slot]
     return seen != 0
 
@@ -152,17 +175,18 @@ def find_visible(job: Any, state: State, start: int, num_tokens: int) -> bool:
 @inlined
 def scatter_results(job: Any, task: Task, state: State) -> None:
     """Copy the slots' sums, top scores and weights to the chunk's partial results."""
-    group = job.query_heads // job.kv_heads
+    partials = partial_results(job)
     for head in range(task.num_heads):
         for slot in range(task.num_slots):
-            token = state.slots[slot, 0] * job.num_queries + state.slots[slot, 1]
-            query_head = (task.first_head + head) * group + state.slots[slot, 2]
-            partial = partial_results(job)[task.chunk, token * job.query_heads + query_head]
-            sums = state.vectors[head, slot, state.sums_column :]
+            index, block, query = (
+                _output_index(job, task, state, head, slot),
+                slot // BLOCK_QUERIES,
+                slot % BLOCK_QUERIES,
+            )
+            partial = partials[task.chunk, index]
             for column in range(job.value_width):
-                partial[column] = sums[column]
-            softmax = state.softmax[head, slot // BLOCK_QUERIES]
+                partial[column] = state.sums[head, slot, column]
             total = 0.0
-            for lane in range(slot % BLOCK_QUERIES, LANES, BLOCK_QUERIES):
-                total += softmax[1, lane]
-            partial[-2], partial[-1] = softmax[0, slot % BLOCK_QUERIES], total
+            for lane in range(query, LANES, BLOCK_QUERIES):
+                total += state.softmax[head, block, 1, lane]
+            partial[-2], partial[-1] = state.softmax[head, block, 0, query], total

@@ -1,7 +1,7 @@
-"""The inner loops: one step of the online softmax, for one KV head's tile and a block of queries.
+"""What both tile routines share: their arguments, the prefetch cursor, and one step of the online softmax.
 
-A tile's scores are laid out `[token, query]`, so one vector holds `STEP` tokens for the whole block and the
-softmax needs almost no work across lanes.
+A tile's scores are laid out `[token, query]` for each block of queries, so one vector holds `STEP` tokens for the
+whole block and the softmax needs almost no work across lanes.
 """
 
 from typing import Any, NamedTuple
@@ -12,29 +12,27 @@ from numba import carray
 from kvoffload.host_kernel import vectors as v
 from kvoffload.host_kernel.codegen import LANES, inlined
 from kvoffload.host_kernel.functions import exp, maximum, tanh
-from kvoffload.host_kernel.job import BLOCK_QUERIES, ELEMENT_BYTES, FLOAT32, INT8, LINE_FLOATS, TILE_TOKENS
+from kvoffload.host_kernel.job import BLOCK_QUERIES, ELEMENT_BYTES, FLOAT32, INT8, MAX_TILE_TOKENS
 
 STEP = LANES // BLOCK_QUERIES
-"""Vectors of KV that an inner loop loads at a time: of different tokens for keys, of columns for values."""
+"""Tokens in a vector of scores."""
 VECTOR_BYTES = 4 * LANES
 TOKEN_SCORE_BYTES = 4 * BLOCK_QUERIES
-SCORES_BYTES = TILE_TOKENS * TOKEN_SCORE_BYTES + 4 * LINE_FLOATS
-"""A tile's scores, and after them the vector of factors by which earlier weights shrink."""
+DECAYS_OFFSET = MAX_TILE_TOKENS * TOKEN_SCORE_BYTES
+"""After a block's scores comes the vector of factors by which its earlier weights shrink."""
 # Each line is prefetched twice, at least this far apart. A CPU may drop prefetches when it is busy, and asking
 # again streams faster, if the first answer is still in L1. Tuned on AMD EPYC Zen 5, 2 cores.
 LEAD_BYTES = 4096
 
 
 class Tile(NamedTuple):
-    """Up to `TILE_TOKENS` records of one KV head."""
+    """Up to `MAX_TILE_TOKENS` records of one KV head."""
 
     first: int
     num_tokens: int
     stride: int
-    key_width: int
-    value_width: int
-    scales_offset: int
-    """Where an int8 record keeps its two scales."""
+    importance: int
+    """The address of the first token's importance, or 0 if the caller wants none."""
 
 
 class Block(NamedTuple):
@@ -43,12 +41,9 @@ class Block(NamedTuple):
     queries: int
     sums: int
     """The weighted sums of values."""
-    stride: int
-    """The bytes from one query, or one sum, to the next."""
-    peak: int
-    """A vector that holds each query's top score so far, `STEP` times over."""
-    total: int
-    """A vector that holds each query's total weight, in `STEP` parts."""
+    softmax: int
+    """Three vectors: each query's top score so far, `STEP` times over; its total weight, in `STEP` parts; and its
+    baseline, `STEP` times over."""
     visible: int
     """For each query, an int64 with a bit for each token of the tile that it sees."""
 
@@ -76,7 +71,12 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 
 @inlined
-def _advance(element: int, ahead: Lookahead) -> Lookahead:
+def bits_below(count: int) -> int:
+    return -1 if count >= 64 else (1 << max(count, 0)) - 1
+
+
+@inlined
+def advance(element: int, ahead: Lookahead) -> Lookahead:
     address, run_end, run_bytes, stride, step, lead = ahead
     for offset in range(0, STEP * LANES * ELEMENT_BYTES[element], 64):
         v.prefetch(address + offset)
@@ -89,54 +89,43 @@ def _advance(element: int, ahead: Lookahead) -> Lookahead:
 
 
 @inlined
-def count_advances(key_width: int, value_width: int) -> int:
-    """How often `attend_tile` moves the lookahead for every `STEP` tokens."""
-    value_vectors = ceil_div(value_width, LANES)
-    per_token = value_vectors // STEP + value_vectors % STEP
-    return key_width // LANES + STEP * per_token
-
-
-@inlined
-def _read(address: int) -> Any:
+def read(address: int) -> Any:
     return v.load(FLOAT32, (address,), 0, LANES)
 
 
 @inlined
-def _tokens(tile: Tile, token: int) -> Any:
+def next_block(job: Any, block: Block, count: int) -> Block:
+    """The block that lies `count` blocks further on."""
+    num_slots = count * BLOCK_QUERIES
+    return Block(
+        block.queries + num_slots * job.query_bytes,
+        block.sums + num_slots * job.sum_bytes,
+        block.softmax + count * 3 * VECTOR_BYTES,
+        block.visible + 8 * num_slots,
+    )
+
+
+@inlined
+def records_at(tile: Tile, token: int) -> Any:
     """The addresses of `STEP` records. A short tile repeats its last one."""
     last = tile.first + (tile.num_tokens - 1) * tile.stride
     return v.capped(v.spaced(tile.first + token * tile.stride, tile.stride, STEP), last)
 
 
 @inlined
-def _score(element: int, tile: Tile, block: Block, scores: int, ahead: Lookahead) -> Lookahead:
-    """Write the dot product of each key with each query."""
-    queries = v.spaced(block.queries, block.stride, BLOCK_QUERIES)
-    rest = tile.key_width % LANES
-    whole = tile.key_width - rest
-    for token in range(0, tile.num_tokens, STEP):
-        keys = _tokens(tile, token)
-        products = v.fill(0.0, LANES)
-        for column in range(0, whole, LANES):
-            ahead = _advance(element, ahead)
-            loaded = v.load(element, keys, column, LANES)
-            products = v.add_outer(products, loaded, v.load(FLOAT32, queries, column, LANES))
-        if rest:
-            loaded = v.load(element, keys, whole, rest)
-            products = v.add_outer(products, loaded, v.load(FLOAT32, queries, whole, rest))
-        dots = v.sum_each(products)
-        if element == INT8:
-            dots = dots * v.join_blocks(v.broadcast(keys, tile.scales_offset))
-        v.store((scores + token * TOKEN_SCORE_BYTES,), dots)
-    return ahead
+def store_scores(element: int, job: Any, tile: Tile, token: int, dots: Any, scores: int) -> None:
+    """Scale a block's dot products with `STEP` keys from `token` on, and write them among its `scores`."""
+    if element == INT8:
+        dots = dots * v.join_blocks(v.broadcast(records_at(tile, token), job.scales_offset))
+    v.store((scores + token * TOKEN_SCORE_BYTES,), dots)
 
 
 @inlined
 def _hide(tile: Tile, block: Block, scores: int) -> int:
     """Set the scores of hidden tokens to -inf. Returns the bits of the tokens that every query sees."""
     visible = carray(v.as_pointer(block.visible), BLOCK_QUERIES, np.int64)
-    table = carray(v.as_pointer(scores), (TILE_TOKENS, BLOCK_QUERIES), np.float32)
-    common = scored = (1 << ceil_div(tile.num_tokens, STEP) * STEP) - 1
+    table = carray(v.as_pointer(scores), (MAX_TILE_TOKENS, BLOCK_QUERIES), np.float32)
+    common = scored = bits_below(ceil_div(tile.num_tokens, STEP) * STEP)
     for query in range(BLOCK_QUERIES):
         common &= visible[query]
         hidden = scored ^ visible[query]
@@ -147,95 +136,62 @@ def _hide(tile: Tile, block: Block, scores: int) -> int:
 
 
 @inlined
-def _weigh(element: int, tile: Tile, block: Block, scores: int) -> Any:
-    """Turn scores into weights in place. Returns the factor by which the earlier weights shrink."""
-    peak = old_peak = _read(block.peak)
+def _note_importance(tile: Tile, block: Block, scores: int) -> None:
+    """Raise each token's importance to the most by which a query's score exceeds that query's baseline."""
+    baseline = read(block.softmax + 2 * VECTOR_BYTES)
     for token in range(0, tile.num_tokens, STEP):
-        peak = maximum(peak, _read(scores + token * TOKEN_SCORE_BYTES))
+        excess = read(scores + token * TOKEN_SCORE_BYTES) - baseline
+        v.raise_to_block_maxima(tile.importance + 4 * token, excess, tile.num_tokens - token)
+
+
+@inlined
+def weigh(element: int, job: Any, tile: Tile, block: Block, scores: int) -> int:
+    """Turn a block's scores into weights in place, and write its decays.
+
+    Returns the bits of the tokens that every query of the block sees.
+    """
+    end = scores + tile.num_tokens * TOKEN_SCORE_BYTES
+    if job.softcap:
+        for address in range(scores, end, VECTOR_BYTES):
+            v.store((address,), tanh(read(address) * v.fill(1 / job.softcap, 1)) * v.fill(job.softcap, 1))
+    common = _hide(tile, block, scores)
+    if tile.importance:
+        _note_importance(tile, block, scores)
+
+    peak = old_peak = read(block.softmax)
+    for address in range(scores, end, VECTOR_BYTES):
+        peak = maximum(peak, read(address))
     for _ in range(STEP - 1):
         peak = maximum(peak, v.rotate_block(peak))
     total = v.fill(0.0, 1)
     for token in range(0, tile.num_tokens, STEP):
         address = scores + token * TOKEN_SCORE_BYTES
-        weights = exp(_read(address) - peak)
+        weights = exp(read(address) - peak)
         total = total + weights
         if element == INT8:
-            weights = weights * v.join_blocks(v.broadcast(_tokens(tile, token), tile.scales_offset + 4))
+            weights = weights * v.join_blocks(v.broadcast(records_at(tile, token), job.scales_offset + 4))
         v.store((address,), weights)
     decay = exp(old_peak - peak)
-    v.store((block.peak,), peak)
-    v.store((block.total,), v.multiply_add(_read(block.total), decay, total))
-    return decay
+    v.store((block.softmax,), peak)
+    v.store((block.softmax + VECTOR_BYTES,), v.multiply_add(read(block.softmax + VECTOR_BYTES), decay, total))
+    v.store((scores + DECAYS_OFFSET,), decay)
+    return common
 
 
 @inlined
-def _add_columns(
-    element: int,
-    tile: Tile,
-    tokens: int,
-    weights: Any,
-    sums: Any,
-    column: int,
-    count: int,
-    num_lanes: int,
-    ahead: Lookahead,
-) -> Lookahead:
-    """Add `count` vectors of weighted value columns to `sums`, over the set bits of `tokens`.
-
-    `weights` and `sums` hold an address for each query. The tile is summed apart, which limits rounding.
-    """
-    size = ELEMENT_BYTES[element]
-    values = tile.first + (tile.key_width + column) * size
-    targets = v.grid(sums, 4 * column, VECTOR_BYTES, count)
-    added = v.zeros_like(targets)
-    while tokens:
-        token = v.lowest_bit(tokens)
-        tokens &= tokens - 1
-        ahead = _advance(element, ahead)
-        loaded = v.load(element, v.spaced(values + token * tile.stride, LANES * size, count), 0, num_lanes)
-        added = v.add_outer(added, v.broadcast(weights, token * TOKEN_SCORE_BYTES), loaded)
-    v.store(targets, v.load(FLOAT32, targets, 0, LANES) + added)
-    return ahead
-
-
-@inlined
-def _add_values(element: int, tile: Tile, tokens: int, weights: Any, sums: Any, ahead: Lookahead) -> Lookahead:
-    """Cover the value's width with full register blocks, then whole vectors, then a part of one."""
-    column, width = 0, tile.value_width
-    while column + STEP * LANES <= width:
-        ahead = _add_columns(element, tile, tokens, weights, sums, column, STEP, LANES, ahead)
-        column += STEP * LANES
-    while column + LANES <= width:
-        ahead = _add_columns(element, tile, tokens, weights, sums, column, 1, LANES, ahead)
-        column += LANES
-    if column < width:
-        ahead = _add_columns(element, tile, tokens, weights, sums, column, 1, width - column, ahead)
-    return ahead
-
-
-@inlined
-def attend_tile(element: int, tile: Tile, block: Block, softcap: float, scores: int, ahead: Lookahead) -> Lookahead:
-    """Fold a tile into a block's state. `scores` is the address of `SCORES_BYTES` of scratch."""
-    ahead = _score(element, tile, block, scores, ahead)
-    decays = scores + TILE_TOKENS * TOKEN_SCORE_BYTES
-    if softcap:
-        for address in range(scores, scores + tile.num_tokens * TOKEN_SCORE_BYTES, VECTOR_BYTES):
-            v.store((address,), tanh(_read(address) * v.fill(1 / softcap, 1)) * v.fill(softcap, 1))
-    common = _hide(tile, block, scores)
-    v.store((decays,), _weigh(element, tile, block, scores))
-
-    sums = v.spaced(block.sums, block.stride, BLOCK_QUERIES)
-    decay = v.broadcast(v.spaced(decays, 4, BLOCK_QUERIES), 0)
-    for column in range(0, tile.value_width, LANES):
-        targets = v.grid(sums, 4 * column, 0, 1)
-        v.store(targets, v.load(FLOAT32, targets, 0, LANES) * decay)
-    weights = v.spaced(scores, 4, BLOCK_QUERIES)
-    ahead = _add_values(element, tile, common, weights, sums, ahead)
-
-    # A token that only some queries see is added for each alone, since a zero weight would not hide a NaN.
+def add_unshared(element: int, job: Any, tile: Tile, block: Block, scores: int, shared: int) -> None:
+    """Add the values that a query sees beyond the bits of `shared` for it alone: a zero weight would not hide a NaN."""
     visible = carray(v.as_pointer(block.visible), BLOCK_QUERIES, np.int64)
     for query in range(BLOCK_QUERIES):
-        own = visible[query] ^ common
-        if own:
-            _add_values(element, tile, own, (weights[query],), (sums[query],), ahead)
-    return ahead
+        if visible[query] == shared:
+            continue
+        for column in range(0, job.value_width, LANES):
+            tokens, added = visible[query] ^ shared, v.fill(0.0, 1)
+            while tokens:
+                token = v.lowest_bit(tokens)
+                tokens &= tokens - 1
+                record = (tile.first + token * tile.stride,)
+                value = v.load(element, record, job.value_offset + column, job.value_width - column)
+                added = v.multiply_add(v.broadcast((scores + 4 * query,), token * TOKEN_SCORE_BYTES), value, added)
+            target = block.sums + query * job.sum_bytes + 4 * column
+            v.store((target,), read(target) + added)

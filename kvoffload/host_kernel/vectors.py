@@ -1,6 +1,6 @@
 """SIMD operations for Numba code. `+`, `-`, `*` and `/` also work on `Vectors`.
 
-Addresses are plain integers. An argument named `count` or `element` is a compile-time constant.
+Addresses are plain integers. An argument named `count`, `element` or `operand` is a compile-time constant.
 """
 
 import itertools
@@ -30,12 +30,22 @@ from kvoffload.host_kernel.codegen import (
 )
 from kvoffload.host_kernel.job import BFLOAT16, BLOCK_QUERIES, FLOAT16, FLOAT32, INT8
 
-_STORED = {BFLOAT16: (I16, "i16"), FLOAT16: (I16, "i16"), FLOAT32: (I32, "i32"), INT8: (I8, "i8")}
+_STORED = {BFLOAT16: I16, FLOAT16: I16, FLOAT32: I32, INT8: I8}
 # Without F16C, LLVM widens halves by calling a runtime library that Numba does not link.
 _CONVERTS_HALVES = "+f16c" in FEATURES or platform.machine().lower() in ("aarch64", "arm64")
 
 
-def _widen(builder: Any, element: int, stored: Any) -> Any:
+def load_stored(builder: Any, element: int, length: int, address: Any, column: Any, num_lanes: Any) -> Any:
+    """The bits of `length` elements, from `column` on. LLVM makes it a plain load if `num_lanes` is that constant."""
+    scalar = _STORED[element]
+    stored, lanes = ir.VectorType(scalar, length), ir.VectorType(I32, length)
+    limit = splat(builder, builder.trunc(num_lanes, I32), length)
+    mask = builder.icmp_signed("<", lanes(list(range(length))), limit)
+    pointer = pointer_to(builder, address, builder.mul(column, I64(scalar.width // 8)), stored)
+    return call(builder, f"llvm.masked.load.v{length}{scalar}.p0", stored, pointer, I32(1), mask, stored(0))
+
+
+def widen(builder: Any, element: int, stored: Any) -> Any:
     if element == FLOAT32:
         return builder.bitcast(stored, FLOATS)
     if element == INT8:
@@ -51,6 +61,21 @@ def _widen(builder: Any, element: int, stored: Any) -> Any:
     special = builder.bitcast(builder.or_(moved, INTS(0x7F800000)), FLOATS)
     is_special = builder.icmp_unsigned("==", builder.and_(high, INTS(0x7C000000)), INTS(0x7C000000))
     return builder.select(is_special, special, finite)
+
+
+class _BFloat(ir.Type):
+    """LLVM's `bfloat`, which llvmlite lacks."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_PAIRS = ir.VectorType(_BFloat(), 2 * LANES)
+
+
+def _dot_pairs(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    pairs = (builder.bitcast(vector, _PAIRS) for vector in (left, right))
+    return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, addend, *pairs)
 
 
 # Memory
@@ -87,18 +112,10 @@ def capped(addresses: Any, last: Any) -> Typed:
 @operation
 def load(element: Any, addresses: Any, column: Any, num_lanes: Any) -> Typed:
     """One vector from `column` elements past each address. Lanes from `num_lanes` on are 0, and not read."""
-    scalar, suffix = _STORED[element.literal_value]
-    stored = ir.VectorType(scalar, LANES)
-    name = f"llvm.masked.load.v{LANES}{suffix}.p0"
 
     def emit(builder: Any, _: Any, addresses: Any, column: Any, num_lanes: Any) -> Any:
-        # LLVM makes this a plain load where `num_lanes` is the constant `LANES`.
-        limit = splat(builder, builder.trunc(num_lanes, I32))
-        mask = builder.icmp_signed("<", INTS(list(range(LANES))), limit)
-        offset = builder.mul(column, I64(scalar.width // 8))
-        pointers = [pointer_to(builder, address, offset, stored) for address in addresses]
-        loaded = [call(builder, name, stored, pointer, I32(1), mask, stored(0)) for pointer in pointers]
-        return [_widen(builder, element.literal_value, vector) for vector in loaded]
+        loaded = [load_stored(builder, element.literal_value, LANES, at, column, num_lanes) for at in addresses]
+        return [widen(builder, element.literal_value, vector) for vector in loaded]
 
     return Vectors(addresses.count), emit
 
@@ -160,10 +177,11 @@ def multiply_add(left: Any, right: Any, addend: Any) -> Typed:
 
 
 @operation
-def add_outer(sums: Any, rows: Any, columns: Any) -> Typed:
-    """`sums[i * len(columns) + j] + rows[i] * columns[j]`."""
-    return sums, lambda builder, sums, rows, columns: [
-        fused(builder, row, column, addend)
+def add_outer(operand: Any, sums: Any, rows: Any, columns: Any) -> Typed:
+    """`sums[i * len(columns) + j] + rows[i] * columns[j]`. A lane of bfloat16 operands adds two products."""
+    multiply = _dot_pairs if operand.literal_value == BFLOAT16 else fused
+    return sums, lambda builder, _, sums, rows, columns: [
+        multiply(builder, row, column, addend)
         for (row, column), addend in zip(itertools.product(rows, columns), sums, strict=True)
     ]
 
@@ -231,6 +249,24 @@ def join_blocks(vectors: Any) -> Typed:
         return [joined]
 
     return Vectors(1), emit
+
+
+@operation
+def raise_to_block_maxima(address: Any, vector: Any, limit: Any) -> Typed:
+    """Raise the `i`th of up to `limit` floats to the maximum of the `i`th run of `BLOCK_QUERIES` lanes. NaN loses."""
+    length = LANES // BLOCK_QUERIES
+    floats, lanes = ir.VectorType(ir.FloatType(), length), ir.VectorType(I32, length)
+
+    def emit(builder: Any, address: Any, vector: Any, limit: Any) -> None:
+        top = builder.bitcast(load_stored(builder, FLOAT32, length, address, I64(0), limit), floats)
+        for query in range(BLOCK_QUERIES):
+            other = shuffle(builder, vector[0], vector[0], range(query, LANES, BLOCK_QUERIES))
+            top = builder.select(builder.fcmp_ordered("<", top, other), other, top)
+        mask = builder.icmp_signed("<", lanes(list(range(length))), splat(builder, builder.trunc(limit, I32), length))
+        pointer = pointer_to(builder, address, I64(0), floats)
+        call(builder, f"llvm.masked.store.v{length}f32.p0", ir.VoidType(), top, pointer, I32(4), mask)
+
+    return types.void, emit
 
 
 # Scalars
