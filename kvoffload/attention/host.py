@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from device_maps.placement import FEW_TOKENS
+from device_maps.compat import has_matrix_units
 from kvoffload import host_kernel
 from kvoffload.attention.device import Scoring
 from kvoffload.host_kernel import Importance
@@ -11,15 +11,18 @@ from kvoffload.records import Piece
 from kvoffload.store.store import Store
 
 # On AMD EPYC Zen 5 the kernel does prefill about 1.5 times as fast as torch. Matrix units would turn that round.
-_BEATS_TORCH_AT_PREFILL = torch.backends.cpu.get_cpu_capability() == "AVX512" and not torch.cpu._is_amx_tile_supported()
+_BEATS_TORCH_AT_PREFILL = torch.backends.cpu.get_cpu_capability() == "AVX512" and not has_matrix_units()
+# The CPU attends to a prompt of this many tokens in about the time that uploading the KV would take.
+_SHORT_PROMPT = 16
 # Queries on each KV head in one call, whose sums then stay in the CPU's caches.
 _SLOTS = 256
 # Verifying a draft takes no more tokens than this, and must pass over the KV only once.
 _MIN_STEP = 32
 
 
-def suits(store: Store, num_queries: int) -> bool:
-    is_faster = num_queries <= FEW_TOKENS or (_BEATS_TORCH_AT_PREFILL and store.device.type == "cpu")
+def suits(store: Store, num_queries: int, decodes: bool = False) -> bool:
+    """Whether the CPU's part of a step should go to the host kernel. `decodes` is false for prefill."""
+    is_faster = decodes or num_queries <= _SHORT_PROMPT or (_BEATS_TORCH_AT_PREFILL and store.device.type == "cpu")
     return is_faster and store.layout.dtype != torch.float64
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import torch
+from device_maps.compat import torch_extension_path
 
 
 @functools.cache
@@ -18,7 +18,7 @@ def _openmp_parallel() -> Callable[..., None] | None:
     """The call behind `#pragma omp parallel`, which the GNU, LLVM and Intel runtimes all export."""
     try:
         # A lookup through torch's extension searches the libraries that it links to.
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        parallel = ctypes.CDLL(torch_extension_path).GOMP_parallel
     except (AttributeError, OSError):
         return None
     parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
