@@ -27,6 +27,7 @@ _HEADLINE = ("gpu_decoding", "tests", "gpu_prefill", "gpu_small_upload", "gpu_fr
 _SECONDS = 540
 _SECONDS_FOR_ALL = 3600
 _SECONDS_FOR_A_TEST = 150
+_STDERR_CHARACTERS = 4000
 _LEAST_SHARE = 0.05  # Of the whole time. With less than this left, no part is started.
 
 
@@ -56,8 +57,9 @@ class Recorder:
         if report.when == "call" or not report.passed:
             self._result["rows"][-1]["outcome"] = report.outcome
             if report.failed:
-                self._result.setdefault("tracebacks", {})[report.nodeid] = report.longreprtext
-                print(f"\n{report.nodeid}\n{report.longreprtext}", flush=True)
+                text = f"{report.longreprtext}\n{report.capstderr[-_STDERR_CHARACTERS:]}"
+                self._result.setdefault("tracebacks", {})[report.nodeid] = text
+                print(f"\n{report.nodeid}\n{text}", flush=True)
             self._save()
         if report.failed and not _cuda_works():
             os._exit(1)  # After an illegal access, every later test in this process would fail too.

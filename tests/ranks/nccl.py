@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from kvoffload import KVOffloadError
+from kvoffload import KVOffloadError, OffloadedCache
 from tests.models import assert_same, offloading, prompt, run
 from tests.ranks.scenarios import BATCH, models
 
@@ -22,9 +22,10 @@ whole, model = models(folder)
 assert model.device.type == ("cuda" if backend == "nccl" else "cpu")
 inputs = prompt(60, BATCH)
 placed = {name: tensor.to(model.device) for name, tensor in inputs.items()}
-for options in ({}, {"num_beams": 2}, {"budget": 60_000}):
-    expected = run(whole.generate, inputs, num_beams=options.get("num_beams", 1))
-    assert_same(run(offloading(model), placed, prefill_chunk_size=12, **options), expected)
+for num_beams, budget in [(1, "auto"), (2, "auto"), (1, 60_000)]:
+    cache = OffloadedCache(model, budget=budget, offload_folder=folder)
+    actual = run(offloading(model), placed, cache=cache, prefill_chunk_size=12, num_beams=num_beams)
+    assert_same(actual, run(whole.generate, inputs, num_beams=num_beams))
 
 if rank == 1:
     model.model.layers[-1].register_forward_hook(lambda *args: 1 / 0)
