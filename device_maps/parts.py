@@ -13,6 +13,7 @@ from huggingface_hub import try_to_load_from_cache
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
+from device_maps.compat import model_from_config
 from device_maps.errors import UnsupportedModelError
 from device_maps.resolver import decoder_layers, decoder_of
 from device_maps.weights import Weights, stored_settings
@@ -61,7 +62,7 @@ def model_without_weights(source: Source, dtype: torch.dtype | None) -> PreTrain
     named: type[PreTrainedModel] | None = (
         type(source) if is_model else getattr(transformers, next(iter(config.architectures or ()), ""), None)
     )
-    build = AutoModelForCausalLM.from_config if named is None else named._from_config
+    build = AutoModelForCausalLM.from_config if named is None else model_from_config(named)
     try:
         with torch.device("meta"):
             model = build(config, dtype=dtype or config.dtype or torch.float32)

@@ -16,7 +16,6 @@ import kvoffload
 from device_maps.sizes import format_size
 from kvoffload.cli import text
 from kvoffload.cli.text import Message
-from kvoffload.generation.reuse import holds
 
 
 @dataclass
@@ -45,7 +44,7 @@ class Conversation:
         if path.exists():
             cache.load(path)
         inputs = _inputs(model, ids)
-        if ids and not holds(cache, inputs["input_ids"]):
+        if ids and cache.stats().tokens != len(ids):
             kvoffload.generate(model, **inputs, cache=cache, max_new_tokens=1, do_sample=False, num_beams=1)
             cache.save(path)
             text.note(f"Saved {len(ids):,} tokens to {path}")
