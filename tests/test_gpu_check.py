@@ -116,3 +116,11 @@ def test_the_scale_fits_the_machine(vram, ram):
     assert scale.budget == kv // 16
     if ram == 120:
         assert (config.num_hidden_layers, config.vocab_size, scale.tokens) == (32, 128_256, 131_072)
+
+
+def test_the_benchmarks_command_finds_the_suites_that_modules_list():
+    from benchmarks.__main__ import ON_A_GPU, ON_THE_CPU
+
+    assert ON_THE_CPU["launches"] is gpu.simulated_launches
+    assert {"gpu_decoding", "gpu_fragmentation"} <= set(ON_A_GPU)
+    assert all(suite.__doc__ for suite in (ON_THE_CPU | ON_A_GPU).values())
