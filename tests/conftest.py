@@ -1,13 +1,19 @@
 import contextlib
 import gc
 import os
+import sys
 
 os.environ.setdefault("USE_HUB_KERNELS", "NO")  # Loading onto "cuda" would ask the Hub for kernels.
 
 import pytest
 import torch
 
-from tests.simulator import Machine
+from tests.simulator import PROFILES, Machine
+
+# peft imports it on first use. Inside a Machine it would look for CUDA's libraries.
+with contextlib.suppress(ImportError), pytest.MonkeyPatch.context() as patch:
+    patch.setitem(sys.modules, "kernels", None)  # With that package it would ask the Hub for a kernel.
+    import bitsandbytes  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
@@ -21,6 +27,12 @@ def machine():
     """Four simulated GPUs. A race fails the test on the way out."""
     with Machine(num_gpus=4) as machine:
         yield machine
+
+
+@pytest.fixture(params=PROFILES, ids=lambda profile: profile.name)
+def profile(request):
+    """Each of the simulated machines that users own, to pass to `Machine`."""
+    return request.param
 
 
 @pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])

@@ -9,7 +9,6 @@ from transformers.generation.utils import DeferredStopCheck
 
 from kvoffload import BudgetError, KVOffloadError, OffloadedCache, ResidentCache
 from tests.models import assert_close, assert_same, offloading, on_gpus, prompt, run, tiny_model, to_gpu
-from tests.simulator import Machine
 
 
 def captured(model, cache, batch_size, **inputs):
@@ -70,16 +69,6 @@ def test_a_growing_cache_refuses_a_plain_capture(machine):
     model(prompt(10)["input_ids"].cuda(), cache=cache)
     with pytest.raises(KVOffloadError, match="max_cache_len"):
         captured(model, cache, 1)
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
-def test_a_gpu_without_flash_attention(dtype):
-    with Machine(num_gpus=1, capability=(7, 5)) as machine:
-        model, ids = on_gpus(tiny_model(dtype=dtype), [0]), prompt(80)["input_ids"].cuda()
-        expected, cache = tiny_model()(ids.cpu()).logits, OffloadedCache(model, budget=20_000, decode="prefetch")
-        logits = torch.cat([model(part, cache=cache).logits for part in ids.split([40, 38, 1, 1], dim=1)], dim=1)
-        assert (logits.cpu() - expected).norm() < 1.5 * (model(ids).logits.cpu() - expected).norm() + 1e-2
-        assert not [launch for launch in machine.log if "flash" in launch.name]
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])

@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
 
 from tests.simulator import Machine, RaceError
+from tests.simulator.profiles import T4
 
 aten = torch.ops.aten
 
@@ -314,7 +315,7 @@ def test_attention_refuses_what_cuda_would(machine, call, message):
 
 
 def test_turing_has_no_flash_and_no_bfloat16_attention():
-    with Machine(capability=(7, 5)):
+    with Machine(profile=T4):
         efficient(heads(2, 1), heads(2, 4))
         with pytest.raises(RuntimeError, match="Ampere"):
             flash(heads(2, 1), heads(2, 4))

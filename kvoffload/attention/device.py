@@ -8,7 +8,8 @@ from torch import Tensor
 
 from device_maps.footprint import WINDOW_TILE
 from kvoffload.attention import kernels
-from kvoffload.attention.partial import MASKED, Partial
+from kvoffload.attention.backends import backends_for
+from kvoffload.attention.partial import MASKED, Partial, Stack, merge
 from kvoffload.records import Layout, Piece, runs_of
 from kvoffload.transfer.link import gather_rows
 
@@ -31,18 +32,22 @@ class Scoring(NamedTuple):
 
 
 class Queries:
+    """Attends to one piece after another, with the kernel and the mask that each needs."""
+
     def __init__(self, query: Tensor, position: int, layout: Layout, scoring: Scoring) -> None:
         """`query` is `[batch, query_heads, queries, width]`, the first of them at `position`."""
-        self._query = query.to(layout.dtype).contiguous().unflatten(1, (layout.heads, -1))
+        query = query.to(layout.dtype)
+        self._backends = backends_for(query, layout.value_width)
+        self._query = query.to(self._backends.dtype).contiguous().unflatten(1, (layout.heads, -1))
         self._position = position
         self._length = query.shape[2]
         self._layout = layout
         self._scoring = scoring
         padding = scoring.padding
-        self._bias = None if padding is None else kernels.bias_from(padding, layout.dtype).unsqueeze(1)
+        self._bias = None if padding is None else kernels.bias_from(padding, self._backends.dtype).unsqueeze(1)
 
-    def attend(self, piece: Piece) -> Iterator[Partial]:
-        """Partial results that together cover `piece`."""
+    def attend(self, piece: Piece) -> Iterator[Partial | Stack]:
+        """Results for a `Merger`, which together cover `piece`."""
         if self._length > 1 and piece.start < self._position < piece.end:
             yield from self.attend(piece.between(piece.start, self._position))
             piece = piece.between(self._position, piece.end)
@@ -50,16 +55,23 @@ class Queries:
         if self._length > 1 and window is not None and piece.start <= self._position + self._length - 1 - window:
             yield self._through_window(piece, window)
         elif self._length > 1 and piece.start == self._position:
-            yield self._attend(self._query, piece, self._bias_of(piece), causal=True)
+            yield from self._attend(self._query, piece, self._bias_of(piece), causal=True)
         else:
-            for run in runs_of([piece], self._max_bytes(piece)):
-                yield self._attend(self._query, run, self._bias_of(run), causal=False)
+            for run in self._runs(piece):
+                yield from self._attend(self._query, run, self._bias_of(run), causal=False)
+
+    def _runs(self, piece: Piece) -> Iterator[Piece]:
+        for run in runs_of([piece], self._max_bytes(piece)):
+            while self._bias is None and (step := kernels.cudnn_tokens(self._backends, self._length, len(run.records))):
+                yield run.between(run.start, run.start + step)
+                run = run.between(run.start + step, run.end)
+            if run.start < run.end:
+                yield run
 
     def _max_bytes(self, piece: Piece) -> int:
         is_copied = (
-            piece.records.dtype != self._layout.dtype
-            or self._scoring.softcap is not None
-            or not kernels.is_fused(self._query, self._layout.value_width)
+            piece.records.dtype != self._backends.dtype
+            or not kernels.is_fused(self._backends, has_bias=self._bias is not None, softcap=self._scoring.softcap)
             or (piece.rows is not None and _repeated_rows(piece.rows) is None)
         )
         return _MAX_COPIED_BYTES if is_copied else _MAX_FUSED_BYTES
@@ -82,10 +94,10 @@ class Queries:
             visible = band.tril_(diagonal).triu_(diagonal - window + 1).unsqueeze(0)
             if self._scoring.padding is not None:
                 visible = visible & self._scoring.padding[:, None, seen.start : seen.end]
-            tiles.append(self._attend(query, seen, kernels.bias_from(visible, query.dtype), causal=False))
+            tiles.append(merge(self._attend(query, seen, kernels.bias_from(visible, query.dtype), causal=False)))
         return kernels.join_queries(tiles)
 
-    def _attend(self, query: Tensor, piece: Piece, bias: Tensor | None, *, causal: bool) -> Partial:
+    def _attend(self, query: Tensor, piece: Piece, bias: Tensor | None, *, causal: bool) -> list[Partial | Stack]:
         records, repeats = piece.records, 1
         if piece.rows is not None:
             if repeated := _repeated_rows(piece.rows):
@@ -95,7 +107,7 @@ class Queries:
                 records = gather_rows(piece)
         keys, values = self._layout.split(records)
 
-        def run(query: Tensor, bias: Tensor | None) -> Partial:
+        def run(query: Tensor, bias: Tensor | None) -> list[Partial | Stack]:
             scoring = self._scoring
             return kernels.attend(
                 query, keys, values, scale=scoring.scale, bias=bias, causal=causal, softcap=scoring.softcap
@@ -105,11 +117,11 @@ class Queries:
             return run(query, bias)
         if bias is None:
             # Batch rows that share a stored row form one larger group, so that its KV is read once.
-            shared = run(query.unflatten(0, (-1, repeats)).transpose(1, 2).flatten(2, 3), None)
-            return Partial(*(part.unflatten(2, (repeats, -1)).transpose(1, 2).flatten(0, 1) for part in shared))
+            shared = merge(run(query.unflatten(0, (-1, repeats)).transpose(1, 2).flatten(2, 3), None))
+            return [Partial(*(part.unflatten(2, (repeats, -1)).transpose(1, 2).flatten(0, 1) for part in shared))]
         bias = bias.expand(query.shape[0], -1, -1)
-        each = [run(query[turn::repeats], bias[turn::repeats]) for turn in range(repeats)]
-        return Partial(*(torch.stack(parts, dim=1).flatten(0, 1) for parts in zip(*each, strict=True)))
+        each = [merge(run(query[turn::repeats], bias[turn::repeats])) for turn in range(repeats)]
+        return [Partial(*(torch.stack(parts, dim=1).flatten(0, 1) for parts in zip(*each, strict=True)))]
 
 
 def _repeated_rows(rows: tuple[int, ...]) -> tuple[slice, int] | None:

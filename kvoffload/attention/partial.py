@@ -9,6 +9,7 @@ from torch import Tensor
 MASKED = -1e30
 # Merging once is the fewest launches, but peak memory must not grow with the context.
 _MAX_PENDING = 32
+_MAX_STACKED_BYTES = 2 << 20
 
 
 class Partial(NamedTuple):
@@ -27,24 +28,44 @@ class Partial(NamedTuple):
         )
 
 
+class Stack(NamedTuple):
+    """Partial results along a new first dimension, as a kernel gives them for keys that were split."""
+
+    output: Tensor
+    lse: Tensor
+
+
+def merge(parts: list[Partial | Stack]) -> Partial:
+    if len(parts) == 1 and isinstance(parts[0], Partial):
+        return parts[0]
+    if any(isinstance(part, Stack) for part in parts):
+        stacks = [part if isinstance(part, Stack) else Stack(part.output[None], part.lse[None]) for part in parts]
+        outputs, lses = stacks[0] if len(stacks) == 1 else map(torch.cat, zip(*stacks, strict=True))
+    elif len(parts) == 2:
+        first, second = parts
+        weight = torch.sigmoid(second.lse - first.lse).unsqueeze(-1)
+        output = first.output.to(weight.dtype).lerp_(second.output.to(weight.dtype), weight)
+        return Partial(output, torch.logaddexp(first.lse, second.lse))
+    else:
+        outputs, lses = map(torch.stack, zip(*parts, strict=True))
+    return Partial((outputs * lses.softmax(0).unsqueeze(-1)).sum(0), lses.logsumexp(0))
+
+
 class Merger:
+    """Collects partial results, and merges them before they take much memory."""
+
     def __init__(self, *, eager: bool) -> None:
         """An `eager` merger holds one result at a time, which suits the large ones of prefill."""
         self._max_pending = 2 if eager else _MAX_PENDING
-        self._pending: list[Partial] = []
+        self._pending: list[Partial | Stack] = []
+        self._stacked_bytes = 0
 
-    def add(self, partial: Partial) -> None:
-        self._pending.append(partial)
-        if len(self._pending) == self._max_pending:
-            self._pending = [self.result()]
+    def add(self, part: Partial | Stack) -> None:
+        self._pending.append(part)
+        if isinstance(part, Stack):
+            self._stacked_bytes += part.output.nbytes
+        if len(self._pending) == self._max_pending or self._stacked_bytes > _MAX_STACKED_BYTES:
+            self._pending, self._stacked_bytes = [self.result()], 0
 
     def result(self) -> Partial:
-        if len(self._pending) == 1:
-            return self._pending[0]
-        if len(self._pending) == 2:
-            first, second = self._pending
-            weight = torch.sigmoid(second.lse - first.lse).unsqueeze(-1)
-            output = first.output.to(weight.dtype).lerp_(second.output.to(weight.dtype), weight)
-            return Partial(output, torch.logaddexp(first.lse, second.lse))
-        outputs, lses = (torch.stack(parts) for parts in zip(*self._pending, strict=True))
-        return Partial((outputs * lses.softmax(0).unsqueeze(-1)).sum(0), lses.logsumexp(0))
+        return merge(self._pending)

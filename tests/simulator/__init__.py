@@ -5,7 +5,8 @@ clocks, and accesses that nothing orders are reported as races.
 """
 
 from .machine import Machine
+from .profiles import PROFILES
 from .races import RaceError
 from .timeline import Launch
 
-__all__ = ["Launch", "Machine", "RaceError"]
+__all__ = ["PROFILES", "Launch", "Machine", "RaceError"]

@@ -7,12 +7,13 @@ import psutil
 import torch
 
 from . import active
+from .attention.selection import QUESTIONS
 from .graphs import CUDAGraph, graph
 from .streams import Event, Stream
 from .tensor import record_stream
 
 # transformers picks its mixture-of-experts kernel from the memory bandwidth.
-A100_PROPERTIES = {"multi_processor_count": 108, "memory_clock_rate": 1_215_000, "memory_bus_width": 5120}
+A100_PROPERTIES = {"memory_clock_rate": 1_215_000, "memory_bus_width": 5120}
 
 
 class DeviceScope:
@@ -54,6 +55,8 @@ def replacements(machine):
     }
     classes = {"Stream": Stream, "Event": Event}
     return {
+        torch.backends.cuda: QUESTIONS,
+        torch.version: {"hip": "7.2" if machine.profile.is_rocm else None},
         psutil: {"virtual_memory": _virtual_memory(machine, psutil.virtual_memory)},
         torch: classes | {"frombuffer": _frombuffer(machine, torch.frombuffer)},
         # torch's argument parser rejects a stand-in stream before any mode sees the call.
@@ -89,9 +92,16 @@ def _device_functions(machine):
         machine.selection.streams[stream.device_index] = stream
 
     def properties(device=None):
-        major, minor = machine.capability
+        name, (major, minor), multiprocessors, *_ = machine.profile
         total = machine.memory[machine.index_of(device)].total
-        return SimpleNamespace(name="Simulated GPU", major=major, minor=minor, total_memory=total, **A100_PROPERTIES)
+        return SimpleNamespace(
+            name=f"Simulated {name}",
+            major=major,
+            minor=minor,
+            multi_processor_count=multiprocessors,
+            total_memory=total,
+            **A100_PROPERTIES,
+        )
 
     return {
         "_lazy_init": do_nothing,
@@ -109,7 +119,7 @@ def _device_functions(machine):
         "get_device_properties": properties,
         "get_device_name": lambda device=None: properties(device).name,
         "get_device_capability": lambda device=None: (properties(device).major, properties(device).minor),
-        "is_bf16_supported": lambda including_emulation=True: including_emulation or machine.capability >= (8,),
+        "is_bf16_supported": lambda including_emulation=True: including_emulation or machine.profile.capability >= (8,),
         "current_stream": machine.current_stream,
         "default_stream": lambda device=None: machine.default_streams[machine.index_of(device)],
         "set_stream": set_stream,

@@ -145,7 +145,7 @@ def _run_on_gpu(machine, op, facts, args, kwargs):
         return copies.copy(machine, *args, **kwargs)
     if packet in ALLOCATORS or packet in ALLOCATORS_LIKE or packet in FILLERS_LIKE:
         return _create(machine, op, facts, args, kwargs)
-    if facts.name.endswith("_for_cpu") or "cudnn" in facts.name:
+    if facts.name.endswith("_for_cpu") or ("cudnn" in facts.name and packet not in CUDA_ONLY_OPS):
         raise NotImplementedError(f"Could not run '{op.name()}' with arguments from the 'CUDA' backend")
 
     if packet is aten.zeros:

@@ -66,6 +66,7 @@ def run_kernel(machine, name, function, args, kwargs, written=(), launches=True)
 
     if stream.capture is not None:
         stream.capture.save(writes)
+    machine.grid = None
     if machine.compute:
         result = function(*args, **kwargs)
     else:
@@ -87,7 +88,7 @@ def run_kernel(machine, name, function, args, kwargs, written=(), launches=True)
 
     outputs = map_tensors(to_device, result)
     if launches and any(tensor.numel() for tensor in writes + fresh):
-        launch = Launch("kernel", name, gpu, stream)
+        launch = Launch("kernel", name, gpu, stream, grid=machine.grid)
         machine.launch(launch, reads, writes + fresh)
         if stream.capture is not None:
             stream.capture.record(launch, function, args, kwargs, tensors_in([result]), reads, writes + fresh)

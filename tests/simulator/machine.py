@@ -9,6 +9,7 @@ from . import active
 from .host import HostMemory
 from .install import install
 from .memory import DeviceMemory, block_of
+from .profiles import A100
 from .races import RaceDetector, RaceError, Region
 from .streams import Selection, Stream
 from .timeline import Launch, Timeline
@@ -22,13 +23,14 @@ class Machine:
     With `compute=False`, large device tensors hold no values: only shapes, memory and order are real.
     """
 
-    def __init__(self, num_gpus=2, capability=(8, 0), compute=True):
+    def __init__(self, num_gpus=2, profile=A100, compute=True):
         self.num_gpus = num_gpus
-        self.capability = tuple(capability)
+        self.profile = profile
         self.compute = compute
         self.log = []
         self.label = None
-        self.pin_limit = None
+        self.pin_limit = profile.pin_limit
+        self.cudnn_plans = set()
 
         self.lock = threading.RLock()
         self.timeline = Timeline()
@@ -37,6 +39,7 @@ class Machine:
         self.default_streams = [Stream.default(index) for index in range(num_gpus)]
         self.selection = Selection(self.default_streams)
         self.capture = None
+        self.grid = None
         self.host = HostMemory(self)
 
     def __enter__(self):

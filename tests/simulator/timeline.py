@@ -5,6 +5,7 @@ Clocks are never changed in place, so holding one is a snapshot.
 """
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 HOST = "host"
 
@@ -25,6 +26,14 @@ def covers(clock, other):
     return all(clock.get(actor, 0) >= tick for actor, tick in other.items())
 
 
+class Grid(NamedTuple):
+    """How an attention kernel spreads over the GPU."""
+
+    thread_blocks: int
+    keys: int
+    """Over all rows and heads."""
+
+
 @dataclass(slots=True, eq=False)
 class Launch:
     kind: str
@@ -42,6 +51,7 @@ class Launch:
     replayed: bool = False
     """Whether a CUDA graph issued it."""
     label: object = None
+    grid: Grid | None = None
     clock: dict = field(default=None, repr=False)
 
     def is_complete_at(self, clock):

@@ -5,6 +5,7 @@ import math
 import torch
 
 from .. import active
+from ..timeline import Grid
 from .reference import attend, require, require_aligned, require_lengths, sequences
 
 
@@ -50,6 +51,7 @@ def tokens_first(
         highest = None if right is None or right < 0 else diagonal + right
         return attend(query, key, value, scale, empty_lse=math.inf, lowest=lowest, highest=highest)
 
+    active.machine.grid = _grid(query, key, cum_seq_q, max_q, max_k)
     output = torch.empty_like(query)
     if cum_seq_q is None:
         # The real op drops `seqused_k` here without a word, and so does this one.
@@ -72,14 +74,41 @@ def tokens_first(
     return output, lse, rng_state, unused, query.new_empty(0)
 
 
+def _grid(query, key, cum_seq_q, max_q, max_k):
+    """After `flash_api.cpp`. ROCm's kernel never splits the keys."""
+    profile, (heads, width), kv_heads = active.machine.profile, query.shape[-2:], key.shape[-2]
+    batch, folds = len(query) if cum_seq_q is None else cum_seq_q.numel() - 1, max_q == 1 and heads > kv_heads
+    num_keys = key.numel() // width
+    if profile.is_rocm:
+        return Grid(batch * heads * math.ceil(max_q / 128), num_keys)
+    blocks = batch * (kv_heads * math.ceil(heads / kv_heads / 64) if folds else heads * math.ceil(max_q / 64))
+    if cum_seq_q is not None and not folds:
+        return Grid(blocks, num_keys)
+    key_tiles = math.ceil(max_k / (256 if width <= 64 else 128 if width <= 128 else 64))
+    return Grid(blocks * _num_splits(blocks, 2 * profile.multiprocessors, key_tiles), num_keys)
+
+
+def _num_splits(blocks, slots, key_tiles):
+    """The fewest splits whose last wave is nearly as full as that of any number."""
+    if not blocks or blocks >= 0.8 * slots:
+        return 1
+    fullness = {}
+    for splits in range(1, min(128, slots, max(1, key_tiles)) + 1):
+        if splits == 1 or math.ceil(key_tiles / splits) != math.ceil(key_tiles / (splits - 1)):
+            fullness[splits] = blocks * splits / slots / math.ceil(blocks * splits / slots)
+    return next(splits for splits, full in fullness.items() if full >= 0.85 * max(fullness.values()))
+
+
 def _check_operands(query, key, value, num_dims):
-    require(active.machine.capability >= (8, 0), "FlashAttention only supports Ampere GPUs or newer.")
+    profile = active.machine.profile
+    require(profile.capability >= (8, 0), "FlashAttention only supports Ampere GPUs or newer.")
+    require(profile.has_flash, "USE_FLASH_ATTENTION was not enabled for build.")
     require(query.dtype in (torch.float16, torch.bfloat16), "FlashAttention only support fp16 and bf16 data type")
     require(query.dtype == key.dtype == value.dtype, "query, key and value must have the same dtype")
     require(query.dim() == key.dim() == num_dims, f"query and key must have {num_dims} dimensions")
     num_heads, width = query.shape[-2:]
     require(width % 8 == 0, "head_size must be a multiple of 8")
-    require(width <= 256, "FlashAttention forward only supports head dimension at most 256")
+    require(width <= 256 << profile.is_rocm, "FlashAttention forward only supports head dimension at most 256")
     require(key.shape[-1] == width, "key must have the head size of query")
     require(value.shape == key.shape, "value must have the shape of key")
     require(num_heads % key.shape[-2] == 0, "Number of heads in key/value must divide number of heads in query")
@@ -94,6 +123,7 @@ def _check_packing(query, key, cum_seq_q, cum_seq_k, seqused_k, max_q):
     require_lengths("cu_seqlens_q", cum_seq_q, batch + 1)
     require_lengths("cu_seqlens_k", cum_seq_k, batch + 1)
     if seqused_k is not None:
+        require(not active.machine.profile.is_rocm, "[ROCm] mha_varlen_fwd: seqused_k must be nullopt")
         require_lengths("seqused_k", seqused_k, batch)
     if max_q == 1 and query.shape[1] > key.shape[1]:
         # Here the kernel folds each group of heads into the query length, and ignores `cum_seq_q`.
