@@ -26,18 +26,22 @@ def free_bytes(device: torch.device) -> int:
     """Bytes that can be allocated on `device` now, within any container limit or per-process cap."""
     if device.type == "cpu":
         return max(0, min(psutil.virtual_memory().available, *_cgroup_room(), _NO_LIMIT))
-    if device.type != "cuda":  # Apple GPUs and the like share the host's memory.
+    if device.type not in ("cuda", "xpu"):  # Apple GPUs and the like share the host's memory.
         return free_bytes(torch.device("cpu"))
-    free, total = torch.cuda.mem_get_info(device)
-    reserved = torch.cuda.memory_reserved(device)
+    gpus = getattr(torch, device.type)
+    free, total = gpus.mem_get_info(device)
+    reserved = gpus.memory_reserved(device)
     with suppress(AttributeError, RuntimeError):  # Not every allocator backend reports a cap.
-        free = min(free, int(torch.cuda.get_per_process_memory_fraction(device) * total) - reserved)
-    return max(0, free + reserved - torch.cuda.memory_allocated(device))
+        free = min(free, int(gpus.get_per_process_memory_fraction(device) * total) - reserved)
+    return max(0, free + reserved - gpus.memory_allocated(device))
 
 
-def headroom(available: int) -> int:
-    """The part of a device's available memory that automatic budgets leave for activations."""
-    return min(available // 2, max(available // 10, 1 << 30))
+def headroom(available: int, *, computes: bool = True) -> int:
+    """The part of a device's available memory that automatic budgets leave free.
+
+    Host memory behind a GPU `computes` nothing, and so needs no room for activations.
+    """
+    return min(available // (2 if computes else 8), max(available // 10, 1 << 30))
 
 
 def _cgroup_room() -> Iterator[int]:

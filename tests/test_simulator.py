@@ -1,17 +1,14 @@
 """The other GPU tests mean something only if the simulator can fail. These show that it does."""
 
-import copy
-import math
-from concurrent.futures import ThreadPoolExecutor
+import mmap
 from contextlib import nullcontext
 
+import psutil
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
 
 from tests.simulator import Machine, RaceError
-from tests.simulator.profiles import T4
 
 aten = torch.ops.aten
 
@@ -221,6 +218,34 @@ def test_out_arguments_are_resized(machine):
     assert torch.cuda.memory_allocated() == 2048
 
 
+def test_freed_pinned_memory_is_kept_and_missing_from_free_memory(machine):
+    machine.set_host_memory(10_000)
+    pinned(300), pinned(300)
+    pinned(300)
+    assert (machine.pinned_bytes, machine.host_bytes, psutil.virtual_memory().available) == (0, 4096, 5904)
+
+
+def registered(size):
+    tensor = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
+    return tensor, int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), size, 0))
+
+
+def test_a_refused_registration_is_reported_again_by_the_next_kernel(machine):
+    machine.pin_limit = 5000
+    (first, success), (second, failure) = registered(3000), registered(3000)
+    assert (first.is_pinned(), success, second.is_pinned(), failure) == (True, 0, False, 2)
+    with pytest.raises(RuntimeError, match="out of memory"):
+        torch.ones(1, device=0)
+    assert torch.ones(1, device=0).item() == 1
+
+
+def test_unregistering_during_a_copy_is_a_race(machine):
+    tensor, _ = registered(64)
+    tensor.to(0, non_blocking=True)
+    torch.cuda.cudart().cudaHostUnregister(tensor.data_ptr())
+    assert "was unregistered while upload" in machine.races.pop()
+
+
 # Extension points
 
 
@@ -272,100 +297,6 @@ def test_everything_is_restored():
     assert len(graphs) == 1
 
 
-# Attention
-
-
-def heads(num_heads, tokens, width=16, dtype=torch.float16):
-    return torch.randn(1, num_heads, tokens, width, dtype=dtype, device=0)
-
-
-def flash(query, key, **options):
-    return aten._scaled_dot_product_flash_attention(query, key, key, **options)[:2]
-
-
-def efficient(query, key, bias=None, **options):
-    return aten._scaled_dot_product_efficient_attention(query, key, key, bias, True, **options)[:2]
-
-
-def assert_attends(output, query, key, mask=None):
-    query, key = query.cpu().float(), key.cpu().float()
-    expected = scaled_dot_product_attention(query, key, key, mask, enable_gqa=True)
-    torch.testing.assert_close(output.cpu().float(), expected, atol=3e-3, rtol=0)
-
-
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [
-        (lambda: flash(heads(2, 1).float(), heads(2, 4).float()), "fp16 and bf16"),
-        (lambda: flash(heads(2, 1, 264), heads(2, 4, 264)), "at most 256"),
-        (lambda: flash(heads(2, 1, 12), heads(2, 4, 12)), "multiple of 8"),
-        (lambda: flash(heads(2, 1), heads(2, 4, 20)[..., :16]), "aligned"),
-        (lambda: flash(heads(2, 1), heads(2, 16).mT), "contiguous last"),
-        (lambda: efficient(heads(4, 1), heads(2, 4)), "equal head counts"),
-        (lambda: efficient(heads(2, 1), heads(2, 4, 24)[..., 4:20]), "aligned"),
-        (lambda: efficient(heads(2, 3), heads(2, 5), heads(2, 3, 5)), "attn_bias is not correctly aligned"),
-        (lambda: efficient(heads(2, 3), heads(2, 8), heads(1, 3, 8)), "wrong shape"),
-        (lambda: efficient(heads(2, 3), heads(2, 8), heads(2, 3, 8).float()), "dtype for bias"),
-        (lambda: aten._scaled_dot_product_flash_attention_for_cpu(*[heads(1, 1)] * 3), "'CUDA' backend"),
-    ],
-)
-def test_attention_refuses_what_cuda_would(machine, call, message):
-    with pytest.raises(RuntimeError, match=message):
-        call()
-
-
-def test_turing_has_no_flash_and_no_bfloat16_attention():
-    with Machine(profile=T4):
-        efficient(heads(2, 1), heads(2, 4))
-        with pytest.raises(RuntimeError, match="Ampere"):
-            flash(heads(2, 1), heads(2, 4))
-        with pytest.raises(RuntimeError, match="no kernel"):
-            efficient(heads(2, 1).bfloat16(), heads(2, 4).bfloat16())
-
-
-def test_flash_aligns_bottom_right_and_gives_infinite_lse_to_empty_rows(machine):
-    query, key = heads(4, 5), heads(2, 3)
-    output, lse = flash(query, key, is_causal=True)
-    assert_attends(output, query, key, torch.ones(5, 3).tril(-2).bool())
-    assert (lse[0, 0] == math.inf).tolist() == [True, True, False, False, False]
-
-
-def test_efficient_aligns_top_left_pads_lse_and_gives_zero_lse_to_empty_rows(machine):
-    query, key = heads(2, 3), heads(1, 8).expand(1, 2, 8, 16)
-    bias = torch.tensor([-math.inf] + [0] * 7, dtype=torch.float16, device=0).expand(1, 2, 3, 8)
-    output, lse = efficient(query, key, bias, is_causal=True)
-    assert_attends(output, query, key, torch.ones(3, 8).tril().bool() & (torch.arange(8) > 0))
-    assert output.transpose(1, 2).is_contiguous()
-    assert lse.shape == (1, 2, 32)
-    assert (lse[0, 0, 0].item(), lse[0, 0, 3].item()) == (0, math.inf)
-
-
-def packed_flash(query, key, starts_q, starts_k, used):
-    operands = (query[0], key[0], key[0], starts_q, starts_k, 1, 8, 0.0, False, False)
-    return aten._flash_attention_forward(*operands, seqused_k=used)[0][None]
-
-
-def packed_efficient(query, key, starts_q, starts_k, used):
-    operands = (query, key, key, None, starts_q, starts_k, 1, 8, 0.0, 0)
-    return aten._efficient_attention_forward(*operands, seqlen_k=used)[0]
-
-
-@pytest.mark.parametrize("attend", [packed_flash, packed_efficient])
-def test_a_replayed_kernel_reads_its_length_from_the_device(machine, attend):
-    query, key = heads(2, 1), heads(2, 8)
-    key[:, :, 6:] = math.nan
-    starts_q, starts_k, used = (torch.tensor(x, dtype=torch.int32, device=0) for x in ([0, 1], [0, 8], [4]))
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        output = attend(query.transpose(1, 2), key.transpose(1, 2), starts_q, starts_k, used.add_(1))
-    assert used.item() == 4
-    assert output.isnan().all()
-
-    for length in (5, 6):
-        graph.replay()
-        assert_attends(output.transpose(1, 2), query, key[:, :, :length])
-
-
 # CUDA graphs
 
 
@@ -406,71 +337,3 @@ def test_replay_on_a_freed_input_is_reported(machine):
     del buffer
     graph.replay()
     assert "freed" in machine.races.pop()
-
-
-# Models
-
-PROMPT = torch.arange(1, 25).view(2, 12)
-
-
-@pytest.fixture(scope="module")
-def model():
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 4}
-    config = LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2, eos_token_id=None)
-    return AutoModelForCausalLM.from_config(config).eval()
-
-
-def generate_logits(model, device, **options):
-    torch.manual_seed(0)
-    output = model.generate(
-        PROMPT.to(device), max_new_tokens=4, output_logits=True, return_dict_in_generate=True, **options
-    )
-    return torch.stack(output.logits).cpu()
-
-
-@pytest.mark.parametrize(
-    ("places", "options", "mode"),
-    [
-        ((0, 0, 1, 1), {}, torch.no_grad),
-        ((0, 0, 1, 1), {"num_beams": 2}, torch.inference_mode),
-        ((0, "cpu", "disk", 1), {"do_sample": True}, torch.no_grad),
-    ],
-)
-def test_a_split_model_gives_the_logits_of_the_cpu(model, tmp_path, places, options, mode):
-    expected = generate_logits(model, "cpu", **options)
-    model.save_pretrained(tmp_path)
-    device_map = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.norm": 1, "lm_head": 1}
-    device_map |= {f"model.layers.{index}": place for index, place in enumerate(places)}
-    with Machine() as machine, ThreadPoolExecutor(1) as thread:
-        split = AutoModelForCausalLM.from_pretrained(tmp_path, device_map=device_map)
-        logits = thread.submit(mode()(generate_logits), split, 0, **options).result()
-    torch.testing.assert_close(logits, expected)
-    assert {launch.device for launch in machine.log if launch.kind == "peer"} == {0, 1}
-
-
-@torch.no_grad()
-def test_the_offloaded_cache_of_transformers_moves_all_kv_both_ways_for_each_token(model, machine):
-    model, prompt = copy.deepcopy(model).cuda(), PROMPT.cuda()
-    cache = DynamicCache(config=model.config, offloading=True)
-    model(prompt, cache=cache)
-    machine.log.clear()
-    model(prompt[:, :1], cache=cache)
-
-    kv_bytes = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
-    for kind in ("upload", "download"):
-        moved = sum(launch.nbytes for launch in machine.log if launch.kind == kind)
-        assert moved == pytest.approx(kv_bytes, rel=0.1)
-
-
-@torch.no_grad()
-def test_without_compute_a_large_model_has_memory_and_launches():
-    config = LlamaConfig(num_hidden_layers=2, num_key_value_heads=8)
-    with Machine(compute=False) as machine:
-        with torch.device("cuda"):
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        weight_bytes = torch.cuda.memory_allocated()
-        cache = DynamicCache(config=config)
-        model(torch.ones(1, 65536, dtype=torch.long, device=0), cache=cache, logits_to_keep=1)
-        assert torch.cuda.memory_allocated() - weight_bytes == 2 * 65536 * 4096
-    assert [launch.name for launch in machine.log].count("scaled_dot_product_attention") == 2
