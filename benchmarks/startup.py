@@ -45,3 +45,6 @@ def fresh_processes() -> Iterator[Row]:
 def first_step() -> float:
     model = llama(dtype=torch.bfloat16)
     return seconds(partial(model, **prompt(model, 1), cache=ResidentCache(model)))
+
+
+SUITES = {"startup": fresh_processes}

@@ -180,7 +180,7 @@ class Division:
         return _Stage(stage, offloaded, max(wanted - free, 1))
 
     def _host_budget(self) -> int:
-        return self._capacities["cpu"] - headroom(self._capacities["cpu"]) if self._on_gpu else 0
+        return self._capacities["cpu"] - headroom(self._capacities["cpu"], computes=False) if self._on_gpu else 0
 
     def _beyond_host(self, stages: list[_Stage]) -> int:
         """The KV that host memory has no room for."""
