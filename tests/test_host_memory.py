@@ -1,5 +1,6 @@
 """Host memory behind a GPU has the exact size, goes back to the system, and works where little can be pinned."""
 
+import contextlib
 import gc
 
 import psutil
@@ -7,9 +8,9 @@ import pytest
 import torch
 
 from kvoffload import BudgetError, OffloadedCache
+from kvoffload.transfer import host_memory
 from tests.models import assert_same, kv_bytes, offloading, on_gpus, prompt, run, tiny_model, to_gpu
 
-host_memory = pytest.importorskip("kvoffload.transfer.host_memory")
 GPU = torch.device("cuda", 0)
 
 
@@ -36,6 +37,19 @@ def test_memory_that_is_dropped_during_a_capture_is_freed_later(machine):
         del tensor
     assert machine.host_bytes == 1000
     host_memory.allocate_host((10,), torch.uint8, GPU)
+    assert machine.host_bytes == 0
+
+
+def test_an_interrupt_while_pinning_leaves_nothing_registered(machine, monkeypatch):
+    register = machine.host.cudaHostRegister
+
+    def interrupted(*args):
+        register(*args)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(machine.host, "cudaHostRegister", interrupted)
+    with contextlib.suppress(KeyboardInterrupt):
+        host_memory.allocate_host((1000,), torch.uint8, GPU)
     assert machine.host_bytes == 0
 
 

@@ -86,6 +86,7 @@ class _Pages(mmap.mmap):
         # On the GPU that is served, since the call would make a context of some 300 MB on another.
         self._address, self._on_device, self._runtime = address, torch.cuda.device(device), torch.cuda.cudart()
         with self._on_device:
+            self.is_pinned = True  # An interrupt during the call is raised before its result is stored.
             self.is_pinned = not int(self._runtime.cudaHostRegister(address, len(self), _FOR_EVERY_GPU))
             if not self.is_pinned:
                 # CUDA holds the error for the next kernel to report, and torch has no call that clears it.
@@ -103,10 +104,12 @@ class _Pages(mmap.mmap):
     def __del__(self) -> None:
         if not self.is_pinned or sys.is_finalizing() or not torch.cuda.is_initialized():  # A forked child has no CUDA.
             return
-        if torch.cuda.is_current_stream_capturing():  # The collector can run here, where waiting is an error.
-            _pinner().postponed.append(self)
-        else:
-            self.unpin()
+        try:
+            if not torch.cuda.is_current_stream_capturing():  # The collector can run there, where waiting is an error.
+                self.unpin()
+        finally:
+            if self.is_pinned:  # Were it unmapped now, the driver would copy the wrong pages for its successor.
+                _pinner().postponed.append(self)
 
 
 class _Pinner:
