@@ -20,7 +20,7 @@ def from_disk() -> Iterator[Row]:
     model, token = llama(), torch.tensor([[5]])
     cache = fill(OffloadedCache(model, budget="256MiB", offload_folder=Path("results")), model, 65_536)
     error = disagreement(*(model(token, cache=c).logits for c in (cache, fill(OffloadedCache(model), model, 65_536))))
-    file, buffer = cache.layers[0].store.ledger.tiers._file.fileno(), bytearray(_READ_BYTES)
+    file, buffer = cache.layers[0].store.ledger.pool.file.fileno(), bytearray(_READ_BYTES)
 
     def read() -> None:
         for offset in range(0, os.fstat(file).st_size, _READ_BYTES):

@@ -185,7 +185,7 @@ class Division:
     def _beyond_host(self, stages: list[_Stage]) -> int:
         """The KV that host memory has no room for."""
         offloaded = sum(stage.offloaded for stage in stages)
-        pinned = sum(placement.pinned_bytes(stage.offloaded, stage.plan.num_layers) for stage in stages)
+        pinned = sum(placement.host_bytes(stage.offloaded) for stage in stages)
         return min(offloaded, max(0, pinned - self._host_budget()))
 
     def _device_map(self, devices: list[DevicePlan]) -> dict[str, int | str]:
@@ -205,13 +205,13 @@ def _fill(
     """The bytes of resident KV, of staging, and of offloaded KV, for layers given as (window, token bytes)."""
     if not layers:
         return state, 0, 0
-    staging = spills * placement.NUM_SLOTS * placement.slot_bytes(budget - state, max(size for _, size in layers))
+    staging = spills * placement.staging_bytes(budget - state, max(size for _, size in layers))
     needs = [placement.window_bytes(window, size) if window else placement.UNLIMITED for window, size in layers]
     share = placement.fair_share(budget - staging - state, needs, spills=spills)
     resident = offloaded = 0
     for window, size in layers:
         wanted = min(tokens, placement.with_spare(window) if window else tokens) * size
-        room = share - spills * placement.block_tokens(share, size) * size
+        room = share - spills * placement.block_bytes(share, size)
         resident += wanted if wanted <= room else share
         offloaded += max(0, wanted - room)
     return state + resident, staging if offloaded else 0, offloaded

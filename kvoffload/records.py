@@ -8,14 +8,17 @@ import enum
 import mmap
 import sys
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 SCALE_BYTES = 8
 """An int8 record ends with two fp32 scales."""
+BLOCK_BYTES = 4 << 20
+"""Copies reach the speed of a link or a disk from a few MB up."""
 _MAPPED_BYTES = 8 << 20
 
 
@@ -23,8 +26,15 @@ class Tier(enum.Enum):
     DEVICE = enum.auto()
     """The layer's compute device, which may be the CPU."""
     HOST = enum.auto()
-    """Pinned memory behind a GPU."""
+    """Host memory behind a GPU."""
     DISK = enum.auto()
+
+
+class OnDisk(Protocol):
+    """Where disk records are. The `records` of such a piece are a meta tensor, which gives only shape and place."""
+
+    def map(self, place: Tensor) -> Tensor: ...
+    def read_ahead(self, place: Tensor, target: Tensor | None) -> Future[Tensor]: ...
 
 
 class Piece(NamedTuple):
@@ -36,8 +46,9 @@ class Piece(NamedTuple):
     rows: tuple[int, ...] | None = None
     """The stored row that each batch row reads, where rows share KV. `None` is one stored row each."""
     tier: Tier = Tier.DEVICE
-    origin: Any = None
-    """What a reader needs first: the event of the copy that wrote host records, or the place of disk records."""
+    origin: torch.cuda.Event | None = None
+    """For host records, the event of the copy that wrote them, which a reader must wait for."""
+    on_disk: OnDisk | None = None
 
     @property
     def end(self) -> int:
@@ -47,12 +58,15 @@ class Piece(NamedTuple):
         """The tokens of this piece whose positions are in `[start, end)`."""
         start = max(start, self.start)
         records = self.records[start - self.start : max(start, end) - self.start]
-        return Piece(records, start, self.rows, self.tier, self.origin)
+        return Piece(records, start, self.rows, self.tier, self.origin, self.on_disk)
 
 
 def runs_of(pieces: Iterable[Piece], max_bytes: int) -> Iterator[Piece]:
     """`pieces`, cut wherever one is larger than `max_bytes`."""
     for piece in pieces:
+        if piece.records.nbytes <= max_bytes:
+            yield piece
+            continue
         step = max(1, max_bytes * piece.records.shape[0] // piece.records.nbytes)
         for start in range(piece.start, piece.end, step):
             yield piece.between(start, start + step)
@@ -124,10 +138,6 @@ class Layout(NamedTuple):
             out = keys.new_empty((tokens, rows, heads, self.width), dtype=self.dtype)
         torch.cat((keys,) if self.value_in_key else (keys, values), dim=3, out=out.permute(1, 2, 0, 3))
         return out
-
-
-def pack(keys: Tensor, values: Tensor, out: Tensor | None = None) -> Tensor:
-    return Layout.of(keys, values).pack(keys, values, out)
 
 
 def _scales(quantized: Tensor) -> tuple[Tensor, ...]:

@@ -161,9 +161,3 @@ def test_layers_that_need_little_leave_the_rest_to_the_others():
     assert placement.fair_share(1000, [unlimited] * 4, spills=False) == 250
     assert placement.fair_share(1000, [100, unlimited, 100, unlimited], spills=False) == 400
     assert placement.fair_share(900, [unlimited] * 2, spills=True) == 400
-
-
-@pytest.mark.parametrize("room", [0, 700, 5000, 1 << 40])
-def test_slabs_are_powers_of_two_within_the_room(room):
-    size = placement.slab_bytes(needed=3000, token_bytes=100, previous=1024, room=room)
-    assert size == {0: 0, 700: 512}.get(room, 4096)

@@ -1,7 +1,11 @@
 """The disk tier and 8-bit KV."""
 
+import copy
+import ctypes
 import gc
 import json
+import mmap
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -11,7 +15,8 @@ import psutil
 import pytest
 import torch
 
-from kvoffload import BudgetError, OffloadedCache
+from kvoffload import BudgetError, KVOffloadError, OffloadedCache
+from kvoffload.transfer import disk
 from tests.models import assert_close, assert_same, kv_bytes, offloading, on_gpus, prompt, run, tiny_model, to_gpu
 
 
@@ -101,3 +106,53 @@ def test_int8_with_padding_beams_disk_and_a_file(family, tmp_path):
     loaded = OffloadedCache(model, **options).load(tmp_path / "kv")
     assert_close(loaded.layers[1].values, cache.layers[1].values, 1e-2)
     assert_same(run(offloading(model), inputs, 2, num_beams=2, cache=loaded), expected, 2e-2)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_the_disk_needs_no_call_that_windows_or_macos_lacks(machine, device, tmp_path, monkeypatch):
+    def no_library(name, **options):
+        raise TypeError("argument of type 'NoneType' is not iterable")
+
+    reference, inputs = tiny_model(), prompt(200)
+    expected, model = run(reference.generate, inputs, 3), copy.deepcopy(reference).to(device)
+    run(offloading(reference), inputs, 2)  # Loads the kernels.
+    for name in ("pwrite", "pwritev", "pread", "preadv", "posix_fallocate", "posix_fadvise"):
+        monkeypatch.delattr(os, name, raising=False)
+    monkeypatch.delattr(mmap, "MADV_REMOVE", raising=False)
+    monkeypatch.setattr(ctypes, "CDLL", no_library)
+    monkeypatch.setattr(disk, "_libc", disk._libc.__wrapped__)
+    cache = OffloadedCache(model, budget={0: 30_000, "cpu": 40_000}, offload_folder=tmp_path, decode="prefetch")
+    for _ in range(2):
+        assert_same(run(offloading(model), {k: v.to(device) for k, v in inputs.items()}, 3, cache=cache), expected)
+        assert cache.stats().disk_bytes > 100_000
+        cache.crop(-150)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks the process")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("before", [5, 200], ids=["in_memory", "on_disk"])
+def test_forked_workers_leave_the_parents_file_alone(tmp_path, before):
+    model, ids = tiny_model(), prompt(300)["input_ids"]
+    other = torch.cat((ids[:, :before], prompt(300 - before, seed=1)["input_ids"]), dim=1)
+    expected, cache = model(other).logits[:, before:], OffloadedCache(model, budget=40_000, offload_folder=tmp_path)
+    model(ids[:, :before], cache=cache)
+
+    def work():
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, with or without this cache.
+        if before == 200:
+            with pytest.raises(KVOffloadError, match="forked worker"):
+                model(other[:, before:], cache=cache)
+            cache.reset()
+            model(other[:, :before], cache=cache)
+        assert_close(model(other[:, before:], cache=cache).logits, expected)
+        assert cache.stats().disk_bytes
+        cache.close()
+
+    workers = [multiprocessing.get_context("fork").Process(target=work, daemon=True) for _ in range(2)]
+    for worker in workers:
+        worker.start()
+    first = model(ids[:, before:250], cache=cache).logits
+    for worker in workers:
+        worker.join(120)
+    assert [worker.exitcode for worker in workers] == [0, 0]
+    assert_close(torch.cat((first, model(ids[:, 250:], cache=cache).logits), dim=1), model(ids).logits[:, before:])

@@ -14,7 +14,7 @@ from kvoffload import OffloadedCache
 from kvoffload.records import Piece
 from kvoffload.transfer.disk import DiskReader
 from kvoffload.transfer.host_memory import allocate_host
-from kvoffload.transfer.link import Link
+from kvoffload.transfer.link import Fetch, Link
 from tests.models import on_gpus, prompt, tiny_model
 from tests.simulator import Machine, streams
 
@@ -72,6 +72,10 @@ def resized_with_uploads_in_flight(machine, tmp_path, monkeypatch):
     link.resize(3_200)
 
 
+def fetched(machine, tmp_path, monkeypatch):
+    Fetch(torch.ones(4, device=GPU)).result()[0].sum()
+
+
 def through_disk(machine, tmp_path, monkeypatch):
     start = DiskReader.start
 
@@ -117,6 +121,7 @@ def timed_split(machine, tmp_path, monkeypatch):
 
 SCENARIOS = [
     pageable,
+    fetched,
     resized_with_uploads_in_flight,
     prefetch,
     host,

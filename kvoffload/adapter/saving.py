@@ -10,13 +10,12 @@ from torch import Tensor
 from transformers.cache_utils import LinearAttentionLayer
 
 from device_maps.errors import KVOffloadError, UnsupportedModelError
-from device_maps.placement import BLOCK_BYTES
 from kvoffload.adapter.contents import Contents
 from kvoffload.adapter.fingerprint import model_fingerprint
 from kvoffload.adapter.layer import BlockLayer
 from kvoffload.adapter.special_layers import HybridLayer
 from kvoffload.adapter.stock import has_state
-from kvoffload.records import Layout, Piece, Tier, runs_of
+from kvoffload.records import BLOCK_BYTES, Layout, Piece, Tier, runs_of
 from kvoffload.store.store import Store
 from kvoffload.store.transcript import Transcript
 from kvoffload.transfer import tensor_file
@@ -117,14 +116,15 @@ def _check_file(contents: Contents, file: TensorFile, path: Path) -> None:
 
 
 def _check_room(contents: Contents, file: TensorFile) -> None:
-    """Places an empty cache with the same options, which refuses what this one could not hold."""
-    probe = Contents(contents.model, contents.options)
-    probe.ledger.reclaimable = contents.ledger.held_bytes
-    probe.expect(0, int(file.metadata["tokens"]))
-    if contents.options.budget is not None:
-        for store, _ in _placed_stores(probe, file):
-            probe.ledger.check_length(store)
-            probe.ledger.room(store)
+    tokens, layouts, batch_size = int(file.metadata["tokens"]), {}, 1
+    if contents.options.max_length is not None:
+        contents.expect(0, tokens)
+    for index, (_, *widths, key_dtype, value_dtype) in json.loads(file.metadata["layers"]).items():
+        name = next(name for kind in _RECORDS if (name := f"layers.{index}.{kind}") in file)
+        _, batch_size, heads, _ = file.describe(name).shape
+        dtypes = getattr(torch, key_dtype), getattr(torch, value_dtype)
+        layouts[int(index)] = Layout(heads, widths[0], widths[1], *dtypes)
+    contents.ledger.check_fits([(tokens, batch_size)], layouts)
 
 
 def _placed_stores(contents: Contents, file: TensorFile) -> Iterator[tuple[Store, int]]:

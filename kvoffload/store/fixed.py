@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from device_maps import compat
 from device_maps.errors import BudgetError
 from kvoffload.records import Layout, Piece, allocate
 from kvoffload.store.ledger import Ledger
@@ -12,6 +13,8 @@ from kvoffload.transfer.link import gather_rows
 
 
 class FixedStore(Store):
+    """One buffer for `capacity` tokens that never moves, and a counter of them on the device."""
+
     def __init__(self, index: int, ledger: Ledger, capacity: int) -> None:
         self.capacity = capacity
         self.buffer: Tensor | None = None
@@ -45,7 +48,7 @@ class FixedStore(Store):
         counted = int(self.counter)
         self.segments[0].end = self.length = min(counted, self.capacity)
         if counted > self.capacity:
-            for holder in self.ledger.holders.values():
+            for holder in self.ledger.shares.stores.values():
                 if isinstance(holder, FixedStore) and holder.counter is not None:
                     holder.truncate(self.capacity)
             raise BudgetError(
@@ -68,6 +71,9 @@ class FixedStore(Store):
             self.graph_has_run = False
             self._publish_length()
 
+    def tidy(self) -> None:
+        """The buffer keeps its size."""
+
     def select_rows(self, indices: list[int]) -> None:
         if self.segments:
             self._refill(self.segments[0].piece()._replace(rows=tuple(indices)), len(indices))
@@ -87,7 +93,7 @@ class FixedStore(Store):
         self.segments = [Segment(self.buffer, 0, 0)]
         self.counter = allocate((1,), torch.int32, device=device).zero_()
         for tensor in (self.buffer, self.counter):
-            torch._dynamo.mark_static_address(tensor, guard=False)
+            compat.mark_static_address(tensor, guard=False)
 
     def _refill(self, piece: Piece, batch_size: int) -> None:
         records = gather_rows(piece)

@@ -1,48 +1,30 @@
-"""What one cache holds in each tier, and how much more each layer may take."""
+"""One sequence's account: what it holds in each tier, what it is going to hold, and what it has moved."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
-from weakref import WeakValueDictionary, proxy
+import operator
+import os
+import threading
+import weakref
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 
 from device_maps import placement
 from device_maps.errors import BudgetError
-from device_maps.placement import NUM_SLOTS, UNLIMITED, Room
+from device_maps.placement import UNLIMITED
 from device_maps.resolver import META, DeviceResolver
 from device_maps.sizes import format_size
 from kvoffload.records import Layout, Tier
 from kvoffload.store.limits import Budget, Limits
-from kvoffload.store.pool import CPU, Pool
-from kvoffload.store.segment import Segment
-from kvoffload.store.tiers import Tiers
-
-OtherState = Callable[[], dict[int, dict[torch.device, int]]]
-"""Per layer, the bytes of state that is not in a store, such as recurrent state; empty before its first use."""
-
-
-class Holder(Protocol):
-    """What the ledger needs to know of a layer's store."""
-
-    index: int
-    device: torch.device
-    batch_size: int
-    length: int
-    window: int | None
-    segments: list[Segment]
-
-    @property
-    def token_bytes(self) -> int: ...
-    @property
-    def needed_bytes(self) -> int: ...
-    @property
-    def device_bytes(self) -> int: ...
-    def select_rows(self, indices: list[int]) -> None: ...
-    def fit_share(self, *, spare_block: bool = True) -> Room: ...
+from kvoffload.store.pool import CPU, Pool, Staging
+from kvoffload.store.shares import Holder, OtherState, Shares, Spans
+from kvoffload.transfer.disk import Extent
+from kvoffload.transfer.read_ahead import NUM_SLOTS, ReadAhead, Traffic
 
 
 class Usage(NamedTuple):
-    """What one sequence holds, and what it has moved."""
+    """What one sequence holds, shared buffers included, and what it has moved."""
 
     device_bytes: dict[torch.device, int]
     host_bytes: int
@@ -53,6 +35,12 @@ class Usage(NamedTuple):
 
 
 class Ledger:
+    """Keeps the stores of one sequence within its budget, and does what concerns them all.
+
+    A call that fills a cache goes: `check_fits`, which may refuse; then dropping what is not reused; `expect`; the
+    steps; and `expect(0)` at the end. Steps also work unannounced, and then a full tier is an error in the step.
+    """
+
     def __init__(
         self,
         pool: Pool,
@@ -61,204 +49,216 @@ class Ledger:
         other_state: OtherState,
         activation_bytes: int,
     ) -> None:
-        self.resolver = resolver
-        self.pool = pool
-        self.limits = None if budget is None else Limits(budget)
-        self.tiers = Tiers(proxy(self), pool.folder)
-        # Weak, so that dropping a cache frees it without waiting for the cycle collector.
-        self.holders: WeakValueDictionary[int, Holder] = WeakValueDictionary()
-        self.staging: dict[torch.device, int] = {}
-        self.tokens_in_step = 0
+        self.pool, self.resolver, self.activation_bytes = pool, resolver, activation_bytes
+        limits = None if budget is None else Limits(budget)
+        self.shares = Shares(resolver, limits, other_state, activation_bytes, pool.folder is not None)
+        self.uploads, self.downloads = Traffic(), Traffic()
         self.expected_length = 0
-        """The length that the caller plans to reach, if known: buffers are then allocated once."""
-        self.required_length = 0
-        self.reclaimable: Callable[[torch.device], int] | None = None
-        """For a trial on behalf of another cache: what that one holds, and would free first."""
-        self.widest_token = 0
-        """The most bytes that a stored token of one layer has, which a staging slot must hold."""
-        self._other_state = other_state
-        self.activation_bytes = activation_bytes
-        self._has_disk = pool.folder is not None
+        self.slack: dict[int, int] = {}
+        """The bytes that each layer can waste and still hold what `check_fits` has promised."""
+        self._spans: Spans = ()
+        self._is_checked = True
+        self._reserved: Extent | None = None
+        self._staging: Staging | None = None
+        self._placed: dict[torch.device, list[weakref.ref[Holder]]] = {}
+        self._layouts_seen: set[tuple[object, ...]] = set()
+        self._other_bytes = 0
 
     def given(self, device: torch.device) -> int | None:
         """The budget that the user named for a compute device."""
-        return self.limits.given(device) if self.limits else None
+        return self.shares.limits.given(device) if self.shares.limits else None
 
     def expect(self, length: int) -> None:
-        """Sizes new buffers for `length` tokens; 0 if it is unknown."""
+        """Sizes new buffers for `length` tokens. With 0 the plan is over, and the room that it left unused goes."""
         self.expected_length = length
         if not length:
-            self.required_length = 0
+            self._plan((), {}, None)
+            for store in self.shares.stores.values():
+                store.tidy()
 
     def check_fits(
         self,
-        spans: Sequence[tuple[int, int]],
+        spans: Spans,
         layouts: Mapping[int, Layout] | None = None,
         other_bytes: Mapping[int, int] | None = None,
     ) -> None:
-        """Refuses content of (tokens, stored rows) spans at which the tiers would be full."""
-        self.required_length = sum(tokens for tokens, _ in spans)
-        first = next(iter(self.holders.values()), None)
-        if first is not None and first.length:
-            self.check_length(first)
+        """Raises `BudgetError`, and changes nothing, unless the tiers can hold `spans` in place of what they hold now.
+
+        Room on the disk is reserved until `expect(0)`. `layouts` and `other_bytes` describe the layers, where they
+        will not be as they are. An empty cache has nothing to lose, and is checked when its first layer arrives.
+        """
+        stores = self.shares.stores
+        spans = [span for span in spans if span[0]] or spans[-1:]
+        if layouts is None and (known := {index: s.layout for index, s in stores.items() if s.batch_size}):
+            layouts = dict.fromkeys(stores, next(iter(known.values()))) | known
+        slack: dict[int, int] = {}
+        reserved = None
+        if layouts and spans and self.shares.limits is not None:
+            for_disk, slack = self.shares.fit(spans, layouts, other_bytes)
+            self._reserved = None
+            own = (s for store in stores.values() for s in store.segments if s.tier is Tier.DISK and not s.is_shared)
+            if (more := for_disk - sum(segment.buffer.nbytes for segment in own)) > 0:
+                reserved = self.pool.file.reserve(more)
+        self._plan(spans, slack, reserved)
+        self._is_checked = layouts is not None
 
     def check_other_state(self) -> None:
-        """Refuses state outside the stores that has outgrown the budget."""
+        """After a step: moves KV on if state outside the stores has grown, or raises if the budget cannot hold it."""
+        before, state = self._other_bytes, self.shares.other_state()
+        self._other_bytes = sum(sum(sizes.values()) for sizes in state.values())
+        if self._other_bytes == before or not self._over_budget():
+            return
+        self.free_staging()
+        self._other_bytes = 0  # So that the next step is checked too, if this one is refused.
+        self.rebalance()
+        for device, held in self._over_budget().items():
+            raise BudgetError(
+                f"The cache holds {format_size(held)} on {device}, over its budget of "
+                f"{format_size(self.given(device) or 0)}: this model has layers whose state cannot be offloaded. "
+                "Raise the budget, or use fewer tokens or a smaller batch."
+            )
 
     def select_rows(self, indices: list[int]) -> None:
-        """Makes row `i` of every store what row `indices[i]` was."""
-        filled = [holder for holder in self.holders.values() if holder.length]
-        grows = any(len(indices) > holder.batch_size for holder in filled)
-        for holder in filled:
-            holder.select_rows(indices)
-        if grows:
-            self.rebalance()
+        """Makes row `i` of every store what row `indices[i]` was, or raises and leaves them all as they were."""
+        stores = [store for store in self.shares.stores.values() if store.length]
+        if not stores or len(indices) == stores[0].batch_size:
+            for store in stores:
+                store.select_rows(indices)
+            return
+        # Shared segments are never written over, so these copies of the stores' fields stay true.
+        before = [vars(store) | {"segments": [segment.share() for segment in store.segments]} for store in stores]
+        self.shares.state_rows = stores[0].batch_size
+        self.shares.forget()
+        try:
+            for store in stores:
+                store.select_rows(indices)
+            if len(indices) > self.shares.state_rows:
+                self._measure_tokens()
+                for store in stores:
+                    room = store.fit_share(spare_block=False)
+                    if room.resident < -room.block:
+                        raise self.shares.full(store)
+        except BaseException:
+            for store, fields in zip(stores, before, strict=True):
+                vars(store).update(fields)
+            raise
+        else:
+            before.clear()
+            for store in stores:
+                store.tidy()
+        finally:
+            self.shares.state_rows = 0
+            self._measure_tokens()
 
     def rebalance(self) -> None:
         """Moves KV on where layers' shares have shrunk since it was placed."""
-        for holder in self.holders.values():
-            if holder.length and self.spills(holder.device):
-                holder.fit_share(spare_block=False)
+        self._measure_tokens()
+        for store in self.shares.stores.values():
+            if store.length:
+                store.fit_share(spare_block=False)
 
     def settle(self) -> None:
-        self.tiers.settle()
+        """Waits out the reads that an interrupted step left running, before their sources can change."""
+        self.shares.forget()
+        if self._staging is not None:
+            self._staging.settle()
 
     def free_staging(self) -> None:
-        self.tiers.free_staging()
+        """It is taken again when it is needed, at the size that then fits."""
+        self.settle()
+        self._staging = None
+        self.shares.staging.clear()
 
     def clear(self) -> None:
-        self.tiers.clear()
+        """For when the stores are emptied. What `check_fits` and `expect` were told still holds."""
+        self.free_staging()
+        self._layouts_seen.clear()
+        self.shares.widest_token = self._other_bytes = 0
+        if self.shares.limits is not None:
+            self.shares.limits.forget()
 
     def usage(self) -> Usage:
-        device_bytes, links = self.device_bytes(), self.tiers.links.values()
-        return Usage(
-            device_bytes=device_bytes,
-            host_bytes=self.stored_bytes(Tier.HOST),
-            pinned_bytes=self.pinned_bytes() + (0 if CPU in device_bytes else self.staging.get(CPU, 0)),
-            disk_bytes=self.stored_bytes(Tier.DISK),
-            uploaded_bytes=sum(link.uploaded_bytes for link in links),
-            downloaded_bytes=sum(link.downloaded_bytes for link in links),
-        )
-
-    def spills(self, device: torch.device) -> bool:
-        return self.limits is not None and (device.type == "cuda" or self._has_disk)
-
-    def room(self, holder: Holder) -> Room:
-        if self.limits is None:
-            return Room(UNLIMITED, UNLIMITED, 0)
-        device, token_bytes = holder.device, holder.token_bytes
-        usable = self._usable(device, holder)
-        share = min(self._share(device, usable), holder.needed_bytes)
-        free = usable - sum(other.device_bytes for other in self.stores_on(device))
-        block = placement.block_tokens(share, token_bytes) if self.spills(device) else 0
-        if share < block * token_bytes:
-            raise self._too_small(holder)
-        return Room(min(share - holder.device_bytes, free) // token_bytes - block, free // token_bytes, block)
-
-    def host_room(self, holder: Holder) -> int:
-        """Bytes that may still be pinned for KV."""
-        staging = NUM_SLOTS * self.slot_bytes(CPU, holder) if self._has_disk else 0
-        return self.limit(CPU, holder) - staging - self.pinned_bytes() - self._compute_bytes(CPU)
-
-    def slot_bytes(self, device: torch.device, holder: Holder) -> int:
-        """The size that the staging slots on `device` have, or will have when they are first needed."""
-        token_bytes = self.widest_token
-        allocated = self.staging.get(device, 0) // NUM_SLOTS
-        if allocated >= token_bytes:
-            return allocated
-        size = placement.slot_bytes(self.limit(device, holder) - self._other_bytes(device), token_bytes)
-        pinned = device == CPU != holder.device
-        return (
-            max(placement.power_of_two_above(size) // 2, placement.power_of_two_above(token_bytes)) if pinned else size
-        )
-
-    def limit(self, device: torch.device, holder: Holder) -> int:
-        assert self.limits is not None
-        computes = device != CPU or holder.device == CPU
-        return self.limits.limit(
-            device,
-            computes=computes,
-            held=lambda: (self.reclaimable or self.held_bytes)(device),
-            activations=self.activation_bytes * self.tokens_in_step if computes else 0,
-            step=holder.length,
-        )
+        held, stores = self.shares.held_bytes(), list(self.shares.stores.values())
+        devices = [store.device for store in stores if store.device != META]
+        devices += [device for state in self.shares.other_state().values() for device in state]
+        segments = [segment for store in stores for segment in store.segments]
+        host, disk = (sum(s.used * s.token_bytes for s in segments if s.tier is t) for t in (Tier.HOST, Tier.DISK))
+        pinned = held[Tier.HOST] + (0 if CPU in devices else held[CPU])
+        on_devices = {device: held[device] for device in devices}
+        return Usage(on_devices, host, pinned, disk, self.uploads.bytes, self.downloads.bytes)
 
     def stores_on(self, device: torch.device) -> list[Holder]:
-        return [holder for holder in self.holders.values() if holder.device == device]
+        if device not in self._placed:
+            self._placed[device] = [weakref.ref(s) for s in self.shares.stores.values() if s.device == device]
+        return list(filter(None, map(operator.call, self._placed[device])))
 
-    def held_bytes(self, device: torch.device) -> int:
-        pinned = self.pinned_bytes() if device == CPU else 0
-        return self._compute_bytes(device) + self.staging.get(device, 0) + pinned
+    # The rest is for the stores.
 
-    def device_bytes(self) -> dict[torch.device, int]:
-        """Everything that the cache has allocated on each compute device, staging included."""
-        devices = [holder.device for holder in self.holders.values() if holder.device != META]
-        devices += [device for state in self._other_state().values() for device in state]
-        return {device: self._compute_bytes(device) + self.staging.get(device, 0) for device in devices}
+    def place(self, store: Holder) -> None:
+        """Notes the layout, the batch and the device that `store` has been given."""
+        shares, kind = self.shares, (store.window, store.layout, store.batch_size)
+        if kind not in self._layouts_seen or self.resolver.expected_device(store.index) != store.device:
+            shares.forget()  # The shares were divided on a guess that this layer proves wrong.
+        self._layouts_seen.add(kind)
+        self.resolver.place(store.index, store.device)
+        self._placed = {}
+        rows = max(store.batch_size, shares.planned_rows)
+        shares.widest_token = max(shares.widest_token, rows * store.row_bytes(store.layout))
 
-    def stored_bytes(self, tier: Tier) -> int:
-        return sum(segment.used_bytes for segment in self._segments(tier))
+    def check_first_step(self, store: Holder, num_tokens: int) -> None:
+        """Refuses at the first layer of an empty cache what the tiers could not hold."""
+        if not self._is_checked:
+            self.check_fits(self._spans)
+        elif not self._spans and self.shares.limits is not None and store is next(iter(self.shares.stores.values())):
+            self.shares.fit([(num_tokens, store.batch_size)], dict.fromkeys(self.shares.stores, store.layout), None)
 
-    def pinned_bytes(self) -> int:
-        return sum(placement.power_of_two_above(s.buffer.nbytes) for s in self._segments(Tier.HOST))
+    def planned_ends(self, position: int) -> tuple[int, int]:
+        """For a buffer that holds `position`: up to where it is expected to be filled, and up to where it can be."""
+        ends = accumulate(tokens for tokens, _ in self._spans)
+        rows = [stored for _, stored in self._spans]
+        changes = (end for at, end in enumerate(ends) if end > position and rows[at + 1 : at + 2] != [rows[at]])
+        possible = next(changes, UNLIMITED)
+        return min(self.expected_length, possible), possible
 
-    def full(self, holder: Holder) -> BudgetError:
-        return BudgetError(
-            f"The KV has outgrown the {format_size(self.limit(CPU, holder))} of host memory that the cache may "
-            f"use, after {holder.length:,} tokens of {format_size(self._token_bytes(holder))} each. Raise the "
-            "budget for 'cpu' if the machine has more, or pass offload_folder to keep the rest on disk."
-        )
+    def disk_extent(self, size: int, unit: int) -> Extent:
+        """Up to `size` bytes of the spill file in whole `unit`s, from the reserved part while that lasts."""
+        reserved = self._reserved
+        if reserved is not None and reserved.size >= unit:
+            return reserved.split(min(size, reserved.size // unit * unit))
+        return self.pool.file.take(size)
 
-    def check_length(self, holder: Holder, tokens: int = 0) -> None:
-        """Refuses now a length at which the tiers would be full, taking layers not yet seen to be like `holder`."""
-        if self.limits is None or self._has_disk or holder is not next(iter(self.holders.values())):
-            return
-        tokens = max(tokens, self.required_length)
-        needed = sum(
-            min(tokens, other.window or tokens) * (other.token_bytes or holder.token_bytes)
-            for other in self.holders.values()
-        )
-        devices = {holder.device, *map(self.resolver.expected_device, self.holders)} - {META}
-        allowed = sum(self._usable(device, holder) for device in devices)
-        allowed += 0 if CPU in devices else self.limit(CPU, holder)
-        if needed > allowed:
-            raise BudgetError(
-                f"{tokens:,} tokens need {format_size(needed)} of KV, but the budget and free memory allow "
-                f"{format_size(allowed)}. Raise the budget if the machine has more, ask for fewer tokens, or "
-                "pass offload_folder to keep the rest on disk."
-            )
+    def ring(self, device: torch.device, store: Holder) -> ReadAhead:
+        """The calling thread's staging on `device`, at the size that this sequence's budget gives it."""
+        if self._staging is None or self._staging.thread != (os.getpid(), threading.get_ident()):
+            self._staging = self.pool.staging()
+        shares, key = self.shares, (device, store.device == CPU)
+        size = shares.staging.get(device, 0)
+        if size < NUM_SLOTS * shares.widest_token:
+            other = shares.other_bytes(device) if device == store.device else 0
+            size = shares.staging[device] = shares.staging_bytes(device, shares.widest_token, other)
+        ring = self._staging.rings.get(key) or self._staging.add_ring(*key)
+        if ring.slot_bytes != size // NUM_SLOTS:
+            ring.resize(size // NUM_SLOTS)
+        if device != CPU:
+            ring.traffic = self.uploads
+        return ring
 
-    def _segments(self, tier: Tier) -> Iterator[Segment]:
-        return (segment for holder in self.holders.values() for segment in holder.segments if segment.tier is tier)
+    def _plan(self, spans: Spans, slack: dict[int, int], reserved: Extent | None) -> None:
+        self._spans, self.slack, self._reserved, self._is_checked = spans, slack, reserved, True
+        self.shares.planned_rows = spans[-1][1] if spans else 0
+        self.shares.forget()
 
-    def _other_bytes(self, device: torch.device) -> int:
-        return sum(state.get(device, 0) for state in self._other_state().values())
+    def _measure_tokens(self) -> None:
+        """After a change of batch. Staging that was sized for a wider token goes."""
+        shares = self.shares
+        stores = [store for store in shares.stores.values() if store.batch_size]
+        widths = [max(s.batch_size, shares.planned_rows) * s.row_bytes(s.layout) for s in stores]
+        widest = max([0, *widths, *(segment.token_bytes for store in stores for segment in store.segments)])
+        if widest != shares.widest_token and placement.staging_bytes(0, shares.widest_token) in shares.staging.values():
+            self.free_staging()
+        shares.widest_token = widest
+        shares.forget()
 
-    def _compute_bytes(self, device: torch.device) -> int:
-        return sum(holder.device_bytes for holder in self.stores_on(device)) + self._other_bytes(device)
-
-    def _usable(self, device: torch.device, holder: Holder) -> int:
-        staging = NUM_SLOTS * self.slot_bytes(device, holder) if self.spills(device) else 0
-        return self.limit(device, holder) - staging - self._other_bytes(device)
-
-    def _share(self, device: torch.device, usable: int) -> int:
-        return placement.fair_share(usable, self._needs(device), spills=self.spills(device))
-
-    def _needs(self, device: torch.device) -> list[int]:
-        # A layer that has not run yet could need anything, so shares only grow as layers become known.
-        needs = {index: UNLIMITED for index, state in self._other_state().items() if not state}
-        needs |= {i: h.needed_bytes if h.batch_size else UNLIMITED for i, h in self.holders.items()}
-        return [need for index, need in needs.items() if self.resolver.may_be_on(index, device)]
-
-    def _token_bytes(self, holder: Holder) -> int:
-        return sum(other.token_bytes or holder.token_bytes for other in self.holders.values())
-
-    def _too_small(self, holder: Holder) -> BudgetError:
-        device = holder.device
-        layers = len(self._needs(device))
-        needed = placement.smallest_limit(layers, holder.token_bytes) + self._other_bytes(device)
-        return BudgetError(
-            f"The cache needs at least {format_size(needed)} ({needed:,} bytes) on {device} for one token of each "
-            f"of {layers} layers and for staging, but the budget and free memory allow "
-            f"{format_size(self.limit(device, holder))}. Raise the budget, or use a smaller batch."
-        )
+    def _over_budget(self) -> dict[torch.device, int]:
+        held = self.usage().device_bytes
+        return {on: size for on, size in held.items() if (given := self.given(on)) is not None and size > given}

@@ -1,6 +1,6 @@
 """The `budget` argument, and the limits that follow from it and from free memory."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 
@@ -11,10 +11,12 @@ Budget = Size | Mapping[DeviceKey, Size]
 
 
 class Limits:
+    """A parsed budget. Making one raises `ValueError` for a malformed size or a device that is not there."""
+
     def __init__(self, budget: Budget) -> None:
         self._each: int | None = None
         self._given: dict[torch.device, int] = {}
-        self._current: dict[torch.device, tuple[int, int]] = {}
+        self._last: dict[torch.device, int] = {}
         if isinstance(budget, Mapping):
             for key in budget:
                 _check_exists(parse_device(key))
@@ -25,31 +27,24 @@ class Limits:
     def given(self, compute_device: torch.device) -> int | None:
         return self._given.get(compute_device, self._each)
 
-    def limit(
-        self, device: torch.device, *, computes: bool, held: Callable[[], int], activations: int, step: int
-    ) -> int:
-        """The most bytes that the cache may hold on `device`, where it holds `held()` now.
-
-        Free memory is read at most once a `step`, so a limit follows what the rest of the machine does.
-        """
-        last_step, last = self._current.get(device, (None, 0))
-        if step == last_step:
-            return last
-        available = free_bytes(device) + held()
-        margin = headroom(available)
+    def limit(self, device: torch.device, *, computes: bool, held: int, activations: int) -> int:
+        """The most bytes that the cache may hold on `device`, where it holds `held`, by the free memory of now."""
+        available = free_bytes(device) + held
+        margin = headroom(available, computes=computes)
         given = self.given(device) if computes else self._given.get(device)
         if given is not None:
             limit = min(given, max(available - activations, margin))
         else:
             limit = max(available - max(margin, activations), margin // 2)
         # Small changes in free memory are not worth moving KV for.
-        if last_step is not None and limit != given and abs(limit - last) < min(margin, last) // 2:
+        last = self._last.get(device, 0)
+        if limit != given and abs(limit - last) < min(margin, last) // 2:
             limit = last
-        self._current[device] = step, limit
+        self._last[device] = limit
         return limit
 
     def forget(self) -> None:
-        self._current = {}
+        self._last = {}
 
 
 def _is_auto(size: Size) -> bool:

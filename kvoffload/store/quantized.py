@@ -3,27 +3,29 @@
 import torch
 from torch import Tensor
 
-from kvoffload.records import Layout, Piece, allocate, pack
+from kvoffload.records import Layout, Piece, allocate
 from kvoffload.store.store import Store
 from kvoffload.transfer.link import gather_rows
 
 # Between this many and twice as many of the newest tokens are exact, unless the budget is tiny.
 _EXACT_TOKENS = 32
+_PARTS_OF_SHARE = 5
 
 
 class QuantizedStore(Store):
+    """New tokens gather in a small exact buffer, and are quantized into the segments when it is full."""
+
     def clear(self) -> None:
         super().clear()
         self._exact = torch.empty(0)
         self._num_exact = 0
 
-    @property
-    def record_shape(self) -> tuple[int, int, int]:
-        return self.batch_size, self.layout.heads, self.layout.quantized_width
+    def record_format(self, layout: Layout) -> tuple[int, torch.dtype]:
+        return layout.quantized_width, torch.int8
 
-    @property
-    def record_dtype(self) -> torch.dtype:
-        return torch.int8
+    def exact_bytes(self, layout: Layout, rows: int, share: int) -> int:
+        token_bytes = rows * layout.heads * layout.width * layout.dtype.itemsize
+        return 2 * token_bytes * min(_EXACT_TOKENS, max(1, share // (2 * _PARTS_OF_SHARE * token_bytes)))
 
     @property
     def device_bytes(self) -> int:
@@ -37,12 +39,12 @@ class QuantizedStore(Store):
         self._admit(keys, values)
         count = keys.shape[2]
         if self._num_exact + count <= self._exact.shape[0]:
-            pack(keys, values, out=self._exact[self._num_exact : self._num_exact + count])
+            self.layout.pack(keys, values, out=self._exact[self._num_exact : self._num_exact + count])
             self._num_exact += count
             self.length += count
             return self.pieces()
         sealed = super().pieces()
-        return [*sealed, self._add_exact(pack(keys, values))]
+        return [*sealed, self._add_exact(self.layout.pack(keys, values))]
 
     def extend(self, piece: Piece) -> None:
         if piece.records.dtype != torch.int8:
@@ -56,9 +58,15 @@ class QuantizedStore(Store):
         super().truncate(length)
 
     def select_rows(self, indices: list[int]) -> None:
+        capacity = self._exact.shape[0]
+        if len(indices) != self.batch_size:
+            batch_size, self.batch_size = self.batch_size, len(indices)
+            capacity, self.batch_size = self._exact_capacity(), batch_size
+        if self._num_exact > capacity:  # Quantized now, while the new rows can still share them.
+            self._seal(self._exact_piece(), capacity)
         records = gather_rows(self._exact_piece()._replace(rows=tuple(indices)))
         super().select_rows(indices)
-        self._hold_exact(records, self._exact.shape[0])
+        self._hold_exact(records, capacity)
 
     def take(self, source: Store) -> None:
         super().take(source)
@@ -68,10 +76,15 @@ class QuantizedStore(Store):
     def place(self, layout: Layout, batch_size: int, device: torch.device) -> None:
         self.clear()
         super().place(layout, batch_size, device)
-        # An exact token takes up to four times the bytes, and they should be a small part of the share.
-        count = min(_EXACT_TOKENS, max(1, self.ledger.room(self).resident // 32))
-        width = layout.key_width + layout.value_width
-        self._exact = allocate((2 * count, batch_size, layout.heads, width), layout.dtype, device=device)
+        shape = (self._exact_capacity(), batch_size, layout.heads, layout.width)
+        self._exact = allocate(shape, layout.dtype, device=device)
+
+    def _exact_capacity(self) -> int:
+        """For the planned batch, so that the buffer stays within its part of the share when the batch grows."""
+        layout, shares = self.layout, self.ledger.shares
+        rows = max(self.batch_size, shares.planned_rows)
+        token_bytes = rows * layout.heads * layout.width * layout.dtype.itemsize
+        return self.exact_bytes(layout, rows, shares.room(self).share) // token_bytes
 
     def _exact_piece(self) -> Piece:
         return Piece(self._exact[: self._num_exact], self.length - self._num_exact)
@@ -86,7 +99,12 @@ class QuantizedStore(Store):
         """Quantizes all but the newest tokens. Returns the tokens that were exact until now, and `records`."""
         before = self._exact_piece()
         exact = Piece(torch.cat((before.records, records)) if self._num_exact else records, before.start)
-        num_sealed = max(0, exact.records.shape[0] - self._exact.shape[0] // 2)
+        self._seal(exact, self._exact.shape[0])
+        return exact
+
+    def _seal(self, exact: Piece, capacity: int) -> None:
+        """Quantizes the tokens of `exact`, which are the last ones, but for enough to fill half of `capacity`."""
+        num_sealed = max(0, exact.records.shape[0] - capacity // 2)
         length = self.length
         try:
             if num_sealed:
@@ -95,6 +113,5 @@ class QuantizedStore(Store):
             super().truncate(exact.start)
             self.length = length
             raise
-        self._hold_exact(exact.records[num_sealed:], self._exact.shape[0])
+        self._hold_exact(exact.records[num_sealed:], capacity)
         self.length = exact.end
-        return exact

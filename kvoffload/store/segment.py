@@ -1,25 +1,38 @@
 """One buffer of records and the tokens that it holds."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
 
+import torch
 from torch import Tensor
 
-from device_maps.placement import UNLIMITED
 from kvoffload.records import Piece, Tier
+from kvoffload.transfer.disk import Written
 
 
 @dataclass(slots=True, eq=False)
 class Segment:
+    """One sequence's view of a buffer: the tokens from `start` to `end`, in the buffer's first slots.
+
+    Forks have segments of their own on the same buffer. A slot that one of them reads never changes, and the free
+    slots behind go to whichever claims them first, so a chain of forks goes on filling one buffer.
+    """
+
     buffer: Tensor
     """`[capacity, rows, kv_heads, width]`. On disk, a meta tensor that only gives shapes and offsets."""
     start: int
     end: int
     tier: Tier = Tier.DEVICE
     rows: tuple[int, ...] | None = None
-    origin: Any = None
-    shared_until: int = 0
-    """A fork reads the positions before this one, so their slots must never change."""
+    origin: torch.cuda.Event | None = None
+    on_disk: Written | None = None
+    readers: dict[int, int] = field(default_factory=dict)
+    """How far each segment on this buffer reads, by its `id`. They all hold this one dict."""
+
+    def __post_init__(self) -> None:
+        self.readers[id(self)] = self.end
+
+    def __del__(self) -> None:
+        self.readers.pop(id(self), None)
 
     @property
     def used(self) -> int:
@@ -30,30 +43,37 @@ class Segment:
         return self.buffer.shape[0] - self.end + self.start
 
     @property
-    def used_bytes(self) -> int:
-        return self.used * self.buffer.stride(0) * self.buffer.itemsize
-
-    @property
-    def can_grow(self) -> bool:
-        return self.end >= self.shared_until
+    def token_bytes(self) -> int:
+        return self.buffer.nbytes // self.buffer.shape[0]
 
     @property
     def is_shared(self) -> bool:
-        return self.shared_until > self.start
+        return len(self.readers) > 1
 
     def piece(self, first: int = 0) -> Piece:
         first = max(first, self.start)
         records = self.buffer[first - self.start : self.end - self.start]
-        return Piece(records, first, self.rows, self.tier, self.origin)
+        return Piece(records, first, self.rows, self.tier, self.origin, self.on_disk)
 
-    def next_slots(self, count: int) -> Tensor:
+    def claim(self, count: int) -> Tensor | None:
+        """The slots for `count` more tokens, unless they are lacking or a fork reads them. The caller moves `end`."""
         used = self.end - self.start
+        if not 0 <= count <= self.buffer.shape[0] - used:
+            return None
+        if len(self.readers) > 1:
+            # Announced before looking, so of two threads at least one sees the other and backs off.
+            self.readers[id(self)] = self.end + count
+            if sorted([0, *self.readers.values()])[-2] > self.end:
+                self.readers[id(self)] = self.end
+                return None
         return self.buffer[used : used + count]
 
+    def cut(self, end: int) -> None:
+        self.readers[id(self)] = self.end = min(self.end, end)
+
     def share(self) -> "Segment":
-        """A read-only twin. The original may still append behind what the twin sees."""
-        self.shared_until = max(self.shared_until, self.end)
-        return replace(self, shared_until=UNLIMITED)
+        self.readers[id(self)] = self.end
+        return replace(self)
 
     def select_rows(self, indices: list[int]) -> None:
         rows = tuple(indices if self.rows is None else (self.rows[index] for index in indices))

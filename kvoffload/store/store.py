@@ -1,20 +1,19 @@
-"""One layer's KV as a list of segments across the tiers.
-
-New tokens go in place into the last segment, the *tail*, which is on the device and grows while the
-layer's share of the budget allows. From then on the tail is one block, and each full block moves on.
-"""
+"""One layer's KV as a list of segments across the tiers."""
 
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 
 import torch
 from torch import Tensor
 
 from device_maps import placement
 from device_maps.errors import KVOffloadError, UnsupportedModelError
-from device_maps.placement import FEW_TOKENS, UNLIMITED
+from device_maps.placement import UNLIMITED, WINDOW_SLACK
 from device_maps.resolver import META
-from kvoffload.records import Layout, Piece, Tier, allocate_records, pack
+from kvoffload.records import Layout, Piece, Tier, allocate_records
+from kvoffload.store import sizing, tidying, tiers
 from kvoffload.store.ledger import Ledger
+from kvoffload.store.pool import CPU
 from kvoffload.store.segment import Segment
 from kvoffload.transfer.link import Link, gather_rows
 
@@ -29,6 +28,12 @@ def window_start(window: int | None, position: int) -> int:
 
 
 class Store:
+    """One layer's KV: `append` writes it, and `pieces` says where it lies.
+
+    New tokens go in place into the last segment, the *tail*, which is on the device and grows while the layer's
+    share of the budget allows. From then on the tail is one block, and each full block moves to the next tier.
+    """
+
     def __init__(self, index: int, ledger: Ledger, window: int | None = None) -> None:
         self.index = index
         self.ledger = ledger
@@ -38,7 +43,7 @@ class Store:
         self.is_read_whole = False
         """Whether the model last asked for real tensors, so that prefetch can expect it to again."""
         self.clear()
-        ledger.holders[index] = self
+        ledger.shares.stores[index] = self
 
     def clear(self) -> None:
         self.segments: list[Segment] = []
@@ -60,24 +65,28 @@ class Store:
     def catch_up(self) -> None:
         """Makes `length` count them."""
 
-    @property
-    def record_shape(self) -> tuple[int, int, int]:
-        return self.batch_size, self.layout.heads, self.layout.width
+    def record_format(self, layout: Layout) -> tuple[int, torch.dtype]:
+        """The width and the dtype of a stored record."""
+        return layout.width, layout.dtype
 
-    @property
-    def record_dtype(self) -> torch.dtype:
-        return self.layout.dtype
+    def row_bytes(self, layout: Layout) -> int:
+        """What one token of one row takes."""
+        width, dtype = self.record_format(layout)
+        return layout.heads * width * dtype.itemsize
 
     @property
     def token_bytes(self) -> int:
-        rows, heads, width = self.record_shape
-        return rows * heads * width * self.record_dtype.itemsize
+        return self.batch_size * self.row_bytes(self.layout)
 
-    @property
-    def needed_bytes(self) -> int:
+    def needed_bytes(self, token_bytes: int) -> int:
+        """The share with which the layer would never spill."""
         if self.window is None or self.records_past:
             return UNLIMITED
-        return placement.window_bytes(self.window, self.token_bytes)
+        return placement.window_bytes(self.window, token_bytes)
+
+    def exact_bytes(self, layout: Layout, rows: int, share: int) -> int:
+        """The part of `share` that is not for segments."""
+        return 0
 
     @property
     def device_bytes(self) -> int:
@@ -91,15 +100,24 @@ class Store:
 
     @property
     def link(self) -> Link:
-        return self.ledger.tiers.link(self.device)
+        return self.ledger.pool.link(self.device)
 
     def on_device(self, pieces: list[Piece], upcoming: Iterable[Piece]) -> Iterator[Piece]:
         """Starts bringing offloaded `pieces` to the layer's device, and returns them there, run by run."""
-        return self.ledger.tiers.on_device(self, pieces, upcoming)
+        if self.device == CPU or not pieces:
+            return self.on_host(pieces, upcoming)
+        ring = self.ledger.ring(self.device, self)
+        on_disk = [piece for piece in pieces if piece.tier is Tier.DISK]
+        if not on_disk:
+            return ring.stream(pieces, (piece for piece in upcoming if piece.tier is Tier.HOST))
+        uploading = ring.stream([piece for piece in pieces if piece.tier is Tier.HOST], ())
+        return tiers.through_host(ring, uploading, self.on_host(on_disk, upcoming))
 
     def on_host(self, pieces: list[Piece], upcoming: Iterable[Piece]) -> Iterator[Piece]:
         """Starts reading `pieces` from disk, and returns them in host memory, run by run."""
-        return self.ledger.tiers.on_host(self, pieces, upcoming)
+        if not pieces:
+            return iter(())
+        return self.ledger.ring(CPU, self).stream(pieces, (piece for piece in upcoming if piece.tier is Tier.DISK))
 
     def append(self, keys: Tensor, values: Tensor) -> list[Piece]:
         """Stores new tokens, and returns all that their queries see. The new tokens are in the last piece."""
@@ -110,12 +128,12 @@ class Store:
             visible = self.window_start(position)
             kept = self.first if self.records_past else self.window_start(position + count - 1)
             self._forget_before(min(visible, kept))
-        if kept - visible < FEW_TOKENS and (tail := self._tail_with_room(position, count)):
-            pack(keys, values, out=tail.next_slots(count))
-            tail.end = self.length = position + count
+        if kept - visible < WINDOW_SLACK and (slots := self._tail_slots(position, count)) is not None:
+            self.layout.pack(keys, values, out=slots)
+            self.segments[-1].end = self.length = position + count
             return self.pieces(visible)
         # Taken first: this step then reads what is about to leave the device from where it still is.
-        pieces = [*self.pieces(visible), Piece(pack(keys, values), position)]
+        pieces = [*self.pieces(visible), Piece(self.layout.pack(keys, values), position)]
         self._forget_before(kept)
         self.extend(pieces[-1].between(kept, position + count))
         return pieces
@@ -124,7 +142,7 @@ class Store:
         """One token for some rows. The first rows make its slot for all, and the others must follow in order."""
         if rows.start:
             pieces = self.pieces(self.window_start(self.length - 1))
-            pack(keys, values, out=pieces[-1].records[-1:, rows])
+            self.layout.pack(keys, values, out=pieces[-1].records[-1:, rows])
         else:
             other_rows = (0, 0, 0, 0, 0, 0, 0, self.batch_size - rows.stop)
             pieces = self.append(*(torch.nn.functional.pad(states, other_rows) for states in (keys, values)))
@@ -133,51 +151,66 @@ class Store:
     def extend(self, piece: Piece) -> None:
         """Stores records that are on the layer's device, wherever there is room."""
         position, end = piece.start, piece.end
-        self._tail_with_room(position, end - position, in_place=False)  # This step may still read the old slots.
+        self._tail_slots(position, end - position, in_place=False)  # This step may still read the old slots.
         while position < end:
             tail = self._tail()
-            if tail is None or not tail.spare:
+            slots = tail.claim(min(tail.spare, end - position)) if tail and tail.spare else None
+            if slots is None:
                 room = self.fit_share()
                 # A full tail could not be copied to a larger one, so the next one takes all that is left.
-                wanted = self._wanted(position, end - position, unknown=UNLIMITED if tail and room.block else 0)
-                capacity = room.next_tail(wanted)
+                is_last = tail is not None and not tail.is_shared and room.block > 0
+                capacity = room.next_tail(self._wanted(position, end - position, unknown=UNLIMITED * is_last))
                 if capacity is None and not room.block:
-                    raise self.ledger.full(self)
+                    raise self.ledger.shares.full(self)
                 if capacity is None and end - position > room.block:
                     stop = end - (end - position) % room.block
-                    self._spill(piece.between(position, stop), len(self.segments))
+                    self._spill(piece.between(position, stop), len(self.segments), room.block)
                     position = stop
                     continue
-                tail = self._add_tail(position, capacity or room.block)
-            part = piece.between(position, position + tail.spare)
-            tail.next_slots(part.end - position).copy_(part.records)
-            tail.end = position = part.end
+                self.segments.append(Segment(self._allocate(capacity or room.block), position, position))
+                slots = self.segments[-1].buffer[: end - position]
+            slots.copy_(piece.between(position, position + slots.shape[0]).records)
+            self.segments[-1].end = position = position + slots.shape[0]
+        tidying.merge_small(self.ledger, self, self.first)
         self.length = end
 
-    def fit_share(self, *, spare_block: bool = True) -> placement.Room:
+    def fit_share(self, *, spare_block: bool = True) -> sizing.Room:
         """Moves the newest resident segments on until the rest fit the layer's share, with a block to spare."""
-        while True:
-            room = self.ledger.room(self)
-            excess = -room.resident if spare_block else -room.resident - room.block
-            if excess <= 0 or not room.block or not self._demote_newest():
-                return room
+        room = self.ledger.shares.room(self)
+        if not room.block and room.resident < spare_block:  # There is no next tier, so no waste can be afforded.
+            tidying.trim(self.ledger, self, self.first, 0, slack=0)
+            room = self.ledger.shares.room(self)
+        while room.block and room.resident < (0 if spare_block else -room.block) and self._demote_newest(room.block):
+            room = self.ledger.shares.room(self)
+        return room
+
+    def tidy(self) -> None:
+        """Gives back the room that is not going to be used, and merges small segments."""
+        if self.segments:
+            start = max(self.first, self.segments[-1].start)
+            wanted = self._wanted(start, self.segments[-1].end - start)
+            tidying.trim(self.ledger, self, self.first, wanted)
+            tidying.merge_small(self.ledger, self, self.first)
 
     def can_truncate(self, length: int) -> bool:
         """False if the window has dropped tokens that the next query would see."""
         return length == 0 or self.window_start(length) >= self.first
 
     def truncate(self, length: int) -> None:
-        self.segments = [segment for segment in self.segments if segment.start < length]
+        is_shorter = length < self.length
+        self.segments = [segment for segment in self.segments if max(segment.start, self.first) < length]
         if self.segments:
-            self.segments[-1].end = min(self.segments[-1].end, length)
+            self.segments[-1].cut(length)
         self.length = length
         self.first = min(self.first, length)
+        if is_shorter:
+            self.tidy()
 
     def trim_to_window(self) -> None:
         self._forget_before(self.window_start(self.length))
 
     def select_rows(self, indices: list[int]) -> None:
-        """Makes row `i` what row `indices[i]` was. Sealed segments only change their map of rows."""
+        """Makes row `i` what row `indices[i]` was. Only a short tail is copied; the others map rows."""
         tail = self._tail()
         if tail and (tail.is_shared or len(indices) != self.batch_size or tail.used > _REORDERED_TOKENS):
             tail = None
@@ -187,7 +220,7 @@ class Store:
                 piece.records.copy_(gather_rows(piece._replace(rows=tuple(indices))))
             else:
                 segment.select_rows(indices)
-        self._set_batch_size(len(indices))
+        self.batch_size = len(indices)
 
     def take(self, source: "Store") -> None:
         """Makes the contents those of `source`, whose segments are shared from now on."""
@@ -196,18 +229,17 @@ class Store:
             self.place(source.layout, source.batch_size, source.device)
             self.segments = [segment.share() for segment in source.segments]
             self.first, self.length = source.first, source.length
-            ledger = self.ledger
-            ledger.widest_token = max(ledger.widest_token, source.ledger.widest_token)
+            shares = self.ledger.shares
+            shares.widest_token = max(shares.widest_token, source.ledger.shares.widest_token)
 
     def place(self, layout: Layout, batch_size: int, device: torch.device) -> None:
-        self.ledger.resolver.place(self.index, device)
         self.segments = []
-        self.layout, self.device = layout, device
-        self._set_batch_size(batch_size)
+        self.layout, self.batch_size, self.device = layout, batch_size, device
+        self.ledger.place(self)
 
     def _admit(self, keys: Tensor, values: Tensor) -> None:
         batch_size, heads, count, key_width = keys.shape
-        self.ledger.tokens_in_step = batch_size * count
+        self.ledger.shares.tokens_in_step = batch_size * count
         fields = heads, key_width, values.shape[3], keys.dtype, values.dtype, False
         if fields == self.layout and batch_size == self.batch_size and keys.device == self.device:
             return
@@ -219,7 +251,7 @@ class Store:
             )
         if self.length == 0:
             self.place(layout, batch_size, keys.device)
-            self.ledger.check_length(self, keys.shape[2])
+            self.ledger.check_first_step(self, keys.shape[2])
         elif batch_size != self.batch_size:
             raise KVOffloadError(
                 f"The cache holds a batch of {self.batch_size} and was given a batch of {batch_size}. Call "
@@ -231,41 +263,48 @@ class Store:
                 f"{keys.device}. Call reset() after changing or moving the model."
             )
 
-    def _set_batch_size(self, batch_size: int) -> None:
-        self.batch_size = batch_size
-        self.ledger.widest_token = max(self.ledger.widest_token, self.token_bytes)
-
     def _tail(self) -> Segment | None:
         last = self.segments[-1] if self.segments else None
-        return last if last and last.tier is Tier.DEVICE and last.rows is None and last.can_grow else None
+        return last if last and last.tier is Tier.DEVICE and last.rows is None else None
 
-    def _tail_with_room(self, position: int, count: int, *, in_place: bool = True) -> Segment | None:
-        """A resident tail that takes `count` more tokens, if the layer's share allows one."""
+    def _tail_slots(self, position: int, count: int, *, in_place: bool = True) -> Tensor | None:
+        """Slots for `count` more tokens in a resident tail, if the layer's share allows one."""
         tail = self._tail()
-        if tail and tail.spare >= count:
-            return tail
-        room = self.ledger.room(self)
-        if tail is None:
+        if tail and (slots := tail.claim(count)) is not None:
+            return slots
+        if tail is None or tail.is_shared:
+            self.tidy()
+        room = self.ledger.shares.room(self)
+        own = list(takewhile(lambda s: s.tier is Tier.DEVICE and not (s.rows or s.is_shared), self.segments[::-1]))
+        if not own:
             capacity = room.next_tail(self._wanted(position, count)) or 0
-            return self._add_tail(position, capacity) if capacity >= count else None
-        live, old_capacity = tail.piece(self.first), tail.buffer.shape[0]
-        needed = position - live.start + count
-        wanted = self._wanted(live.start, needed)
-        fits_in_place = needed + (wanted - needed) // 2 <= old_capacity <= 2 * wanted
-        if in_place and fits_in_place and not tail.is_shared:
-            buffer, records = tail.buffer, live.records.clone()  # A window slides back to the buffer's start.
-        elif new_capacity := room.regrown(old_capacity, needed, wanted):
-            buffer, records = self._allocate(new_capacity), live.records
-        else:
+            if capacity < max(count, 1):
+                return None
+            self.segments.append(Segment(self._allocate(capacity), position, position))
+        elif not any(self._regrow(last, position + count, room, in_place) for last in (own[::-1], own[:1])):
             return None
-        buffer[: records.shape[0]].copy_(records)
-        self.segments[-1] = Segment(buffer, live.start, live.end)
-        return self.segments[-1]
+        return self.segments[-1].claim(count)
+
+    def _regrow(self, last: list[Segment], end: int, room: sizing.Room, in_place: bool) -> bool:
+        """Makes one tail that reaches `end` out of the `last` segments."""
+        start, capacity = max(self.first, last[0].start), sum(segment.buffer.shape[0] for segment in last)
+        needed = end - start
+        wanted = self._wanted(start, needed)
+        if in_place and len(last) == 1 and needed + (wanted - needed) // 2 <= capacity <= 2 * wanted:
+            live = last[0].piece(start)  # A window slides back to the buffer's start.
+            last[0].buffer[: live.end - start].copy_(live.records.clone())
+            self.segments[-1] = Segment(last[0].buffer, start, live.end)
+        elif capacity := room.regrown(capacity, needed, wanted) or 0:
+            self.segments[-len(last) :] = [tiers.merged(self.ledger, self, last, start, capacity)]
+        return capacity > 0
 
     def _wanted(self, start: int, needed: int, unknown: int = 0) -> int:
         """The capacity for a tail that begins at `start`; at least `unknown` if no length is expected."""
-        planned = self.ledger.expected_length - start
+        planned = self.ledger.planned_ends(start + needed - 1)[0] - start
         wanted = planned if planned >= needed else max(placement.with_spare(needed), unknown)
+        before = [segment for segment in self.segments if segment.end <= start and segment.tier is Tier.DEVICE]
+        if before and before[-1].is_shared:
+            wanted = max(wanted, needed + sizing.spare_after_forks([segment.used for segment in before]))
         if self.window is not None:
             wanted = min(wanted, placement.with_spare(max(needed, self.window)))
         if needed <= _REORDERED_TOKENS and self.segments and self.segments[-1].rows is not None:
@@ -273,13 +312,10 @@ class Store:
         return wanted
 
     def _allocate(self, capacity: int) -> Tensor:
-        return allocate_records((capacity, *self.record_shape), self.record_dtype, self.device)
+        width, dtype = self.record_format(self.layout)
+        return allocate_records((capacity, self.batch_size, self.layout.heads, width), dtype, self.device)
 
-    def _add_tail(self, start: int, capacity: int) -> Segment:
-        self.segments.append(Segment(self._allocate(capacity), start, start))
-        return self.segments[-1]
-
-    def _demote_newest(self) -> bool:
+    def _demote_newest(self, block: int) -> bool:
         resident = [segment for segment in self.segments if segment.tier is Tier.DEVICE]
         if not resident:
             return False
@@ -287,20 +323,20 @@ class Store:
         before = self.segments[: self.segments.index(segment)]
         segments, end = list(self.segments), before[-1].end if before else 0
         try:
-            self._spill(segment.piece(self.first), len(before))
+            self._spill(segment.piece(self.first), len(before), block)
         except BaseException:  # The next tier is full: the resident copy stays the only one.
             self.segments = segments
             if before:
-                before[-1].end = end
+                before[-1].cut(end)
             raise
         self.segments.remove(segment)
         return True
 
-    def _spill(self, piece: Piece, place: int) -> None:
+    def _spill(self, piece: Piece, place: int, block: int) -> None:
         """Writes `piece` to the next tiers, as segments from `place` on in the list."""
         while piece.start < piece.end:
             previous = self.segments[place - 1] if place else None
-            slab = self.ledger.tiers.spill(self, piece, previous)
+            slab = tiers.spill(self.ledger, self, piece, previous, block)
             if slab is not previous:
                 self.segments.insert(place, slab)
                 place += 1

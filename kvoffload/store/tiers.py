@@ -1,127 +1,111 @@
-"""The tiers behind the compute devices: writing KV out to them, and streaming it back."""
+"""Writing records to the tiers behind a layer's device, and copying segments into better-fitting ones."""
 
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
+from torch import Tensor
 
-from device_maps import placement
-from kvoffload.records import Piece, Tier
+from kvoffload.records import BLOCK_BYTES, Piece, Tier, allocate_records, runs_of
+from kvoffload.store import sizing
+from kvoffload.store.ledger import Ledger
 from kvoffload.store.pool import CPU
 from kvoffload.store.segment import Segment
-from kvoffload.transfer.disk import DiskMapper, DiskReader, SpillFile, Written
-from kvoffload.transfer.link import Fetch, Link, pinned
-from kvoffload.transfer.read_ahead import Mover, ReadAhead
+from kvoffload.store.shares import Holder
+from kvoffload.transfer.disk import Written
+from kvoffload.transfer.host_memory import allocate_host
+from kvoffload.transfer.link import Link, gather_rows, wait_until_written
+from kvoffload.transfer.read_ahead import ReadAhead
 
 
-class Tiers:
-    def __init__(self, ledger: Any, folder: Path | None) -> None:
-        self.ledger = ledger
-        self.links: dict[torch.device, Link] = {}
-        self._folder = folder
-        # Opened now, so that a folder that cannot be written to is refused before any work is done.
-        self._file = SpillFile(folder) if folder is not None else None
-        self._rings: dict[torch.device, ReadAhead] = {}
+def spill(ledger: Ledger, store: Holder, piece: Piece, previous: Segment | None, block: int) -> Segment:
+    """Writes the first tokens of `piece` behind `previous` if that has room, or else to a new slab."""
+    records, slab, slots = piece.records, previous, None
+    if store.device != CPU:
+        ledger.ring(store.device, store)  # Taken now, so that the peak does not come in mid-answer.
+    continues = slab and (slab.end, slab.rows, slab.buffer.shape[1:]) == (piece.start, piece.rows, records.shape[1:])
+    if continues and slab and slab.spare and slab.tier is not Tier.DEVICE:
+        slots = slab.claim(min(slab.spare, records.shape[0]))
+    if slab is None or slots is None:
+        slab = _new_slab(ledger, store, piece, block)
+        slots = slab.buffer[: records.shape[0]]
+    _write(ledger, slab, records[: slots.shape[0]], slots)
+    return slab
 
-    def link(self, device: torch.device) -> Link:
-        if device not in self.links:
-            self.links[device] = Link(device)
-        return self.links[device]
 
-    def spill(self, holder: Any, piece: Piece, previous: Segment | None) -> Segment:
-        """Writes the first tokens of `piece` behind `previous` if that has room, or else to a new slab."""
-        continues = (
-            previous is not None
-            and previous.tier is not Tier.DEVICE
-            and previous.can_grow
-            and (previous.end, previous.rows) == (piece.start, piece.rows)
-            and previous.buffer.shape[1:] == piece.records.shape[1:]
-        )
-        last = previous if continues else None
-        slab = last if last and last.spare else self._new_slab(holder, piece, last.buffer.nbytes if last else 0)
-        source = piece.records[: slab.spare]
-        target = slab.next_slots(source.shape[0])
-        if holder.device != CPU:
-            self._ring(holder.device, holder)  # Taken now, so that the peak does not come in mid-answer.
-        if slab.tier is Tier.HOST:
-            slab.origin = self.link(holder.device).download(source, target)
-        else:
-            if holder.device != CPU:
-                self.link(holder.device).downloaded_bytes += source.nbytes
-                (source,) = Fetch(source).result()
-            slab.origin = slab.origin.extent.write(source, target)
-        slab.end += source.shape[0]
-        return slab
+def through_host(ring: ReadAhead, uploading: Iterator[Piece], read: Iterator[Piece]) -> Iterator[Piece]:
+    """The runs that are `uploading`, and then those `read` from disk, each uploaded before its slot is read into."""
+    assert isinstance(ring.mover, Link)
+    yield from uploading
+    for run in read:
+        yield from ring.stream([run], ())
+        ring.mover.wait_for_uploads()
 
-    def on_device(self, holder: Any, pieces: list[Piece], upcoming: Iterable[Piece]) -> Iterator[Piece]:
-        """Starts bringing offloaded `pieces` to the layer's device, and returns them there, run by run."""
-        if holder.device == CPU or not pieces:
-            return self.on_host(holder, pieces, upcoming)
-        ring = self._ring(holder.device, holder)
-        on_disk = [piece for piece in pieces if piece.tier is Tier.DISK]
-        if not on_disk:
-            return ring.stream(pieces, (piece for piece in upcoming if piece.tier is Tier.HOST))
-        uploading = ring.stream([piece for piece in pieces if piece.tier is Tier.HOST], ())
-        return self._through_host(holder, uploading, self.on_host(holder, on_disk, upcoming))
 
-    def on_host(self, holder: Any, pieces: list[Piece], upcoming: Iterable[Piece]) -> Iterator[Piece]:
-        """Starts reading `pieces` from disk, and returns them in host memory, run by run."""
-        if not pieces:
-            return iter(())
-        return self._ring(CPU, holder).stream(pieces, (piece for piece in upcoming if piece.tier is Tier.DISK))
+def distinct_rows(segments: Sequence[Segment], batch_size: int) -> tuple[list[tuple[int, ...]], tuple[int, ...] | None]:
+    """The rows of one buffer for all of `segments`, each as its stored row in each; and the batch's map to them."""
+    paths = list(zip(*(segment.rows or range(batch_size) for segment in segments), strict=True))
+    numbers = {path: number for number, path in enumerate(dict.fromkeys(paths))}
+    return list(numbers), None if len(numbers) == batch_size else tuple(numbers[path] for path in paths)
 
-    def settle(self) -> None:
-        """Waits out the reads that an interrupted step left running, before their sources can change."""
-        for ring in self._rings.values():
-            ring.forget()
-        for link in self.links.values():
-            link.wait_for_uploads()
 
-    def free_staging(self) -> None:
-        """It is allocated again when it is needed, at the size that then fits."""
-        self.settle()
-        for ring in self._rings.values():
-            ring.resize(0)
-        self._rings.clear()
-        self.ledger.staging.clear()
+def merged(ledger: Ledger, store: Holder, segments: Sequence[Segment], first: int, capacity: int) -> Segment:
+    """One new segment in the tier of `segments`, with their tokens from `first` on and only the rows that are read."""
+    paths, rows = distinct_rows(segments, store.batch_size)
+    like, start = segments[0].buffer, max(first, segments[0].start)
+    target = _empty(ledger, store, segments[0].tier, (capacity, len(paths), *like.shape[2:]), like.dtype, start, rows)
+    for segment, kept in zip(segments, zip(*paths, strict=True), strict=True):
+        piece = segment.piece(first)._replace(rows=None if kept == tuple(range(segment.buffer.shape[1])) else kept)
+        if piece.tier is Tier.HOST:
+            wait_until_written(piece)
+        is_plain = piece.rows is None and piece.on_disk is None
+        for run in [piece] if is_plain else runs_of([piece], BLOCK_BYTES):
+            records = gather_rows(run._replace(records=run.on_disk.map(run.records)) if run.on_disk else run)
+            _write(ledger, target, records, target.buffer[run.start - start : run.end - start])
+    return target
 
-    def clear(self) -> None:
-        """Frees the staging buffers and the file. Extents that forks still read stay alive."""
-        self.free_staging()
-        self.ledger.widest_token = 0
-        self._file = None
-        if self.ledger.limits is not None:
-            self.ledger.limits.forget()
 
-    def _through_host(self, holder: Any, uploading: Iterator[Piece], read: Iterator[Piece]) -> Iterator[Piece]:
-        yield from uploading
-        for run in read:
-            yield from self._ring(holder.device, holder).stream([run], ())
-            self.link(holder.device).wait_for_uploads()
+def _new_slab(ledger: Ledger, store: Holder, piece: Piece, block: int) -> Segment:
+    records = piece.records
+    token_bytes = records.nbytes // records.shape[0]
+    offloaded = sum(s.used * s.token_bytes for s in store.segments if s.tier is not Tier.DEVICE) // token_bytes
+    expected, possible = ledger.planned_ends(piece.start)
+    # The last block stays on the device, and a window lets go of slabs only once it has passed them.
+    certain = 0 if store.window else expected - block - piece.start
+    tokens = sizing.slab_tokens(records.shape[0], offloaded, certain, possible - piece.start, token_bytes)
+    if store.device != CPU and (room := ledger.shares.host_room(store) // token_bytes) > 0:
+        shape = (min(tokens, room), *records.shape[1:])
+        return _empty(ledger, store, Tier.HOST, shape, records.dtype, piece.start, piece.rows)
+    if not ledger.shares.has_disk:
+        raise ledger.shares.full(store)
+    extent = ledger.disk_extent(tokens * token_bytes, token_bytes)
+    buffer = records.new_empty((extent.size // token_bytes, *records.shape[1:]), device="meta")
+    return Segment(buffer, piece.start, piece.start, Tier.DISK, piece.rows, on_disk=Written(extent))
 
-    def _ring(self, device: torch.device, holder: Any) -> ReadAhead:
-        if device not in self._rings:
-            mover: Mover = (
-                self.link(device) if device != CPU else DiskMapper() if holder.device == CPU else DiskReader()
-            )
-            self._rings[device] = ReadAhead(mover)
-        ring = self._rings[device]
-        if ring.mover.slot_bytes < self.ledger.widest_token:
-            ring.resize(self.ledger.slot_bytes(device, holder))
-            self.ledger.staging[device] = ring.held_bytes
-        return ring
 
-    def _new_slab(self, holder: Any, piece: Piece, previous_bytes: int) -> Segment:
-        records = piece.records
-        token_bytes = records[0].nbytes
-        room = self.ledger.host_room(holder) if holder.device != CPU else 0
-        if tokens := placement.slab_bytes(records.nbytes, token_bytes, previous_bytes, room) // token_bytes:
-            buffer = pinned((tokens, *records.shape[1:]), records.dtype)
-            return Segment(buffer, piece.start, piece.start, Tier.HOST, piece.rows)
-        if self._folder is None:
-            raise self.ledger.full(holder)
-        self._file = self._file or SpillFile(self._folder)
-        size = placement.slab_bytes(records.nbytes, token_bytes, previous_bytes, placement.UNLIMITED)
-        buffer = records.new_empty((size // token_bytes, *records.shape[1:]), device="meta")
-        return Segment(buffer, piece.start, piece.start, Tier.DISK, piece.rows, Written(self._file.reserve(size)))
+def _empty(
+    ledger: Ledger,
+    store: Holder,
+    tier: Tier,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    start: int,
+    rows: tuple[int, ...] | None,
+) -> Segment:
+    if tier is Tier.DEVICE:
+        return Segment(allocate_records(shape, dtype, store.device), start, start, tier, rows)
+    if tier is Tier.HOST:  # An event that was never recorded has nothing to wait for.
+        return Segment(allocate_host(shape, dtype, store.device), start, start, tier, rows, torch.cuda.Event())
+    buffer = torch.empty(shape, dtype=dtype, device="meta")
+    return Segment(buffer, start, start, tier, rows, on_disk=Written(ledger.pool.file.take(buffer.nbytes)))
+
+
+def _write(ledger: Ledger, segment: Segment, records: Tensor, slots: Tensor) -> None:
+    leaves_gpu = segment.tier is not Tier.DEVICE and not records.is_cpu
+    if segment.on_disk is not None:
+        segment.on_disk = segment.on_disk.write(records.cpu(), slots)
+    elif leaves_gpu:
+        segment.origin = ledger.pool.link(records.device).download(records, slots)
+    else:
+        slots.copy_(records)
+    ledger.downloads.bytes += records.nbytes * leaves_gpu
+    segment.end += records.shape[0]

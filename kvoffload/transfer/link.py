@@ -6,12 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from device_maps.placement import BLOCK_BYTES, NUM_SLOTS
-from kvoffload.records import Piece, allocate
+from kvoffload.records import BLOCK_BYTES, Piece, allocate
 from kvoffload.transfer.host_memory import allocate_host, copy_async
-from kvoffload.transfer.read_ahead import view_slot
+from kvoffload.transfer.read_ahead import NUM_SLOTS, view_slot
 
-pinned = allocate_host
 _NUM_RELAYS = 2
 
 
@@ -39,6 +37,7 @@ def gather_rows(piece: Piece) -> Tensor:
 
 def wait_until_written(piece: Piece) -> None:
     """Lets the CPU read a host piece."""
+    assert piece.origin is not None
     piece.origin.synchronize()
 
 

@@ -1,0 +1,281 @@
+"""How much of each device's limit a layer may take, and whether a sequence will fit before it is written."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+from weakref import WeakValueDictionary
+
+import torch
+
+from device_maps import placement
+from device_maps.errors import BudgetError
+from device_maps.placement import UNLIMITED
+from device_maps.resolver import DeviceResolver
+from device_maps.sizes import format_size
+from kvoffload.records import Layout, Tier
+from kvoffload.store.limits import Limits
+from kvoffload.store.pool import CPU
+from kvoffload.store.segment import Segment
+from kvoffload.store.sizing import Room
+
+OtherState = Callable[[], dict[int, dict[torch.device, int]]]
+"""Per layer, the bytes of state that is not in a store, such as recurrent state; empty before its first use."""
+Spans = Sequence[tuple[int, int]]
+"""A sequence as runs of (tokens, stored rows). A prefix that four beams share has one stored row."""
+
+
+class Holder(Protocol):
+    """What accounts need of a layer's store."""
+
+    index: int
+    device: torch.device
+    layout: Layout
+    batch_size: int
+    length: int
+    window: int | None
+    segments: list[Segment]
+
+    @property
+    def device_bytes(self) -> int: ...
+    def row_bytes(self, layout: Layout) -> int: ...
+    def needed_bytes(self, token_bytes: int) -> int: ...
+    def exact_bytes(self, layout: Layout, rows: int, share: int) -> int: ...
+    def select_rows(self, indices: list[int]) -> None: ...
+    def fit_share(self, *, spare_block: bool = True) -> Room: ...
+    def tidy(self) -> None: ...
+
+
+class _Division(NamedTuple):
+    usable: int
+    """A device's limit, less staging and other state."""
+    share: int
+
+
+class Shares:
+    """Divides one sequence's limits among its layers.
+
+    Free memory is read, and each device divided, at most once a step, so that a layer's question costs the same
+    however many layers there are.
+    """
+
+    def __init__(
+        self,
+        resolver: DeviceResolver,
+        limits: Limits | None,
+        other_state: OtherState,
+        activation_bytes: int,
+        disk: bool,
+    ) -> None:
+        self.resolver, self.limits, self.other_state, self.has_disk = resolver, limits, other_state, disk
+        # Weak, so that dropping a cache frees it without waiting for the cycle collector.
+        self.stores: WeakValueDictionary[int, Holder] = WeakValueDictionary()
+        self.staging: dict[torch.device, int] = {}
+        self.widest_token = 0
+        """The most bytes that a stored token of one layer has, which a staging slot must hold."""
+        self.tokens_in_step = 0
+        self.planned_rows = 0
+        """The batch that the sequence will have, if known. Shares are sized for it from the start."""
+        self.state_rows = 0
+        """The batch of the other state, while it is not that of the stores."""
+        self._activation_bytes = activation_bytes
+        self._limits: dict[torch.device, int] = {}
+        self._divisions: dict[torch.device, _Division] = {}
+        self._step: int | None = None
+        self._held: Counter[torch.device | Tier] = Counter()
+        self._counted: dict[int, dict[torch.device | Tier, int]] = {}
+        self._last_asker = -1
+
+    def forget(self) -> None:
+        """Makes the next question read free memory again."""
+        self._step = None
+        self._limits, self._divisions = {}, {}
+
+    def spills(self, device: torch.device) -> bool:
+        return self.limits is not None and (device.type == "cuda" or self.has_disk)
+
+    def room(self, store: Holder) -> Room:
+        if self.limits is None:
+            return Room(UNLIMITED, UNLIMITED, 0, UNLIMITED)
+        self._catch_up(store)
+        device, layout, rows = store.device, store.layout, max(store.batch_size, self.planned_rows)
+        if device not in self._divisions:
+            layouts = {index: other.layout for index, other in self.stores.items() if other.batch_size}
+            self._divisions[device] = self._divide(device, layouts, rows, self._other_state(rows), is_final=False)
+        usable, share = self._divisions[device]
+        share, block, exact = self._parts(store, device, layout, rows, share)
+        in_segments = sum(segment.buffer.nbytes for segment in store.segments if segment.tier is Tier.DEVICE)
+        held, free = max(store.device_bytes, in_segments + exact), usable - self._held[device]
+        token_bytes = store.batch_size * store.row_bytes(layout)
+        return Room((min(share - held, free) - block) // token_bytes, free // token_bytes, block // token_bytes, share)
+
+    def host_room(self, store: Holder) -> int:
+        """Bytes of host memory that may still be taken for KV."""
+        self._catch_up(store)
+        return self._host_limit(self.widest_token) - self._held[Tier.HOST] - self._held[CPU]
+
+    def limit(self, device: torch.device) -> int:
+        assert self.limits is not None
+        if device not in self._limits:
+            computes = device != CPU or CPU in map(self.resolver.best_guess, self.stores)
+            held = self.held_bytes()
+            self._limits[device] = self.limits.limit(
+                device,
+                computes=computes,
+                held=held[device] + (held[Tier.HOST] if device == CPU else 0),
+                activations=self._activation_bytes * self.tokens_in_step if computes else 0,
+            )
+        return self._limits[device]
+
+    def staging_bytes(self, device: torch.device, widest_token: int, other: int = 0) -> int:
+        """The size that the staging on `device` has, or will have when it is first needed."""
+        allocated = self.staging.get(device, 0)
+        if allocated >= placement.staging_bytes(0, widest_token):
+            return allocated
+        return placement.staging_bytes(self.limit(device) - other, widest_token)
+
+    def held_bytes(self) -> Counter[torch.device | Tier]:
+        """Everything that is allocated on each device, and under `Tier.HOST` for the KV behind the GPUs."""
+        held: Counter[torch.device | Tier] = Counter()
+        for sizes in (self.staging, *self.other_state().values()):
+            held.update(dict(sizes.items()))
+        for store in self.stores.values():
+            held.update(_held_by(store))
+        return held
+
+    def other_bytes(self, device: torch.device) -> int:
+        return sum(state.get(device, 0) for state in self._other_state(self.planned_rows).values())
+
+    def fit(
+        self, spans: Spans, layouts: Mapping[int, Layout], other_bytes: Mapping[int, int] | None
+    ) -> tuple[int, dict[int, int]]:
+        """Refuses `spans` if memory cannot hold them and there is no disk. What is held now counts as free.
+
+        Returns the bytes that will go to disk, and for each layer the bytes that it can afford to waste.
+        """
+        self.forget()
+        rows, tokens = spans[-1][1], sum(count for count, _ in spans)
+        other = self._other_state(rows)
+        if other_bytes is not None:
+            other = {index: {self.resolver.best_guess(index): size} for index, size in other_bytes.items()}
+        devices = {index: self.resolver.best_guess(index) for index in layouts}
+        divisions = {on: self._divide(on, layouts, rows, other, is_final=True) for on in set(devices.values())}
+        slack, needed, resident_total, for_host, for_disk, widest = {}, 0, 0, 0, 0, 0
+        for index, layout in layouts.items():
+            store, device = self.stores[index], devices[index]
+            share, block, exact = self._parts(store, device, layout, rows, divisions[device].share)
+            row_bytes = store.row_bytes(layout)
+            size = row_bytes * sum(count * stored for count, stored in spans)
+            if spans[0][1] != rows:  # The tokens that are exact when the rows part are later stored for each.
+                size += exact * row_bytes // (layout.heads * layout.width * layout.dtype.itemsize)
+            if store.window is not None:
+                size = min(size, row_bytes * rows * placement.with_spare(store.window))
+            # Only whole tokens are stored. The last block stays on the device unless the rows change under it.
+            token_bytes = rows * row_bytes
+            resident = (share - block - exact) // token_bytes * token_bytes
+            if size <= (with_block := resident + block // token_bytes * token_bytes) and spans[0][1] == rows:
+                resident = max(resident, min(size, with_block))
+            needed, resident_total = needed + size, resident_total + resident
+            slack[index], widest = max(resident - size, 0), max(widest, token_bytes)
+            if device.type == "cuda":
+                for_host += max(size - resident, 0)
+            else:
+                for_disk += max(size - resident, 0)
+        host = 0
+        if any(device.type == "cuda" for device in divisions):
+            on_cpu = divisions[CPU].usable if CPU in divisions else 0
+            host = max(self._host_limit(widest) - on_cpu, 0)
+        for_disk += max(for_host - host, 0)
+        if for_disk and not self.has_disk:
+            raise self._refusal(
+                f"{tokens:,} tokens need {format_size(needed)} of KV, but the budget and free memory allow "
+                f"{format_size(min(resident_total + host, needed - for_disk))}. Raise the budget if the machine has "
+                "more, ask for fewer tokens, or pass offload_folder to keep the rest on disk."
+            )
+        spare = UNLIMITED if self.has_disk else max(host - for_host, 0) // len(layouts)
+        return for_disk + bool(for_disk) * len(layouts) * widest, {index: size + spare for index, size in slack.items()}
+
+    def full(self, store: Holder) -> BudgetError:
+        token_bytes = store.batch_size * store.row_bytes(store.layout) * len(self.stores)
+        return self._refusal(
+            f"The KV has outgrown the {format_size(self.limit(CPU))} of host memory that the cache may "
+            f"use, after {store.length:,} tokens of {format_size(token_bytes)} each. Raise the "
+            "budget for 'cpu' if the machine has more, or pass offload_folder to keep the rest on disk."
+        )
+
+    def _refusal(self, message: str) -> BudgetError:
+        """A retry must not be refused on the same reading of free memory."""
+        assert self.limits is not None
+        self.forget()
+        self.limits.forget()
+        return BudgetError(message)
+
+    def _catch_up(self, store: Holder) -> None:
+        """Brings the totals up to date. A store asks before it allocates, so only the last asker can have grown."""
+        stale = [store, self.stores.get(self._last_asker, store)]
+        if store.length != self._step:
+            self.forget()
+            self._step, stale = store.length, list(self.stores.values())
+        for each in stale:
+            self._held.subtract(self._counted.get(each.index))
+            self._counted[each.index] = _held_by(each)
+            self._held.update(self._counted[each.index])
+        self._last_asker = store.index
+
+    def _host_limit(self, widest_token: int) -> int:
+        return self.limit(CPU) - (self.staging_bytes(CPU, widest_token) if self.has_disk else 0)
+
+    def _other_state(self, rows: int) -> dict[int, dict[torch.device, int]]:
+        """As it will be with `rows` rows. Layers that have not run are taken to be like the largest that has."""
+        state = self.other_state()
+        largest = max((sum(sizes.values()) for sizes in state.values()), default=0)
+        if not largest:
+            return state
+        present = self.state_rows or max((store.batch_size for store in self.stores.values()), default=0) or rows or 1
+        state = {index: sizes or {self.resolver.best_guess(index): largest} for index, sizes in state.items()}
+        return {
+            index: {device: size * (rows or present) // present for device, size in sizes.items()}
+            for index, sizes in state.items()
+        }
+
+    def _divide(
+        self,
+        device: torch.device,
+        layouts: Mapping[int, Layout],
+        rows: int,
+        other: Mapping[int, Mapping[torch.device, int]],
+        is_final: bool,
+    ) -> _Division:
+        row_bytes = {index: self.stores[index].row_bytes(layout) for index, layout in layouts.items()}
+        # A layer that has not run is taken to be like those with its window. If none has, it could need anything.
+        alike = {self.stores[index].window: size for index, size in sorted(row_bytes.items(), key=lambda kv: kv[1])}
+        needs = {} if is_final else {index: UNLIMITED for index, sizes in other.items() if not sizes}
+        for index, store in self.stores.items():
+            size = row_bytes.get(index) or alike.get(store.window)
+            needs[index] = store.needed_bytes(rows * size) if size else UNLIMITED
+        here = [need for index, need in needs.items() if self.resolver.may_be_on(index, device)]
+        state, spills = sum(sizes.get(device, 0) for sizes in other.values()), self.spills(device)
+        widest = max(rows * max(row_bytes.values()), 0 if is_final else self.widest_token)
+        usable = self.limit(device) - state - (self.staging_bytes(device, widest, state) if spills else 0)
+        return _Division(usable, placement.fair_share(usable, here or [UNLIMITED], spills=spills))
+
+    def _parts(self, store: Holder, device: torch.device, layout: Layout, rows: int, share: int) -> tuple[int, ...]:
+        """A layer's share, and the parts of it for the block that moves on and for an 8-bit store's exact tokens."""
+        token_bytes = rows * store.row_bytes(layout)
+        share = min(share, store.needed_bytes(token_bytes))
+        block = placement.block_bytes(share, token_bytes) if self.spills(device) else 0
+        exact = store.exact_bytes(layout, rows, share)
+        if share < block + exact:
+            layers = sum(self.resolver.may_be_on(index, device) for index in {*self.stores, *self.other_state()})
+            least = token_bytes + store.exact_bytes(layout, rows, 0)
+            needed = placement.smallest_limit(layers, least) + self.other_bytes(device)
+            raise self._refusal(
+                f"The cache needs at least {format_size(needed)} ({needed:,} bytes) on {device} for one token of each "
+                f"of {layers} layers and for staging, but the budget and free memory allow "
+                f"{format_size(self.limit(device))}. Raise the budget, or use a smaller batch."
+            )
+        return share, block, exact
+
+
+def _held_by(store: Holder) -> dict[torch.device | Tier, int]:
+    in_host = sum(segment.buffer.nbytes for segment in store.segments if segment.tier is Tier.HOST)
+    return {store.device: store.device_bytes, Tier.HOST: in_host}
