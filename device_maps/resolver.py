@@ -21,6 +21,10 @@ class DeviceResolver:
         self._first_device = next(execution_devices(decoder), META)
         self._devices: dict[int, torch.device] = {}
 
+    def devices(self) -> set[torch.device]:
+        """All that the model's layout suggests."""
+        return {self._first_device, *self._hints.values()}
+
     def expected_device(self, layer: int) -> torch.device:
         """Where `layer` is, or else where the model's layout suggests; `meta` if it suggests nothing."""
         return self._devices.get(layer, self._hints.get(layer, META))

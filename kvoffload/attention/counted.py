@@ -74,7 +74,6 @@ def _attend(
             grouped = query.reshape(batch_size * heads, group, -1)
             return _by_efficient(grouped, keys, values, length, by_head, scale, step)
     visible = torch.arange(capacity, device=records.device).unsqueeze(0) < length
-    records.masked_fill_(~visible.view(-1, 1, 1, 1), 0)
     scoring = Scoring(scale, padding=visible if padding is None else visible & padding)
     merger = Merger(eager=False)
     for partial in Queries(query, capacity - 1, layout, scoring).attend(Piece(records, 0)):

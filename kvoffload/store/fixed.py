@@ -31,6 +31,7 @@ class FixedStore(Store):
             super().clear()
         else:
             self.truncate(0)
+            self._zero()
 
     def release(self) -> None:
         self.buffer = self.counter = None
@@ -90,6 +91,7 @@ class FixedStore(Store):
         self.buffer = self.counter = None
         super().place(layout, batch_size, device)
         self.buffer = self._allocate(self.capacity + 1)
+        self._zero()
         self.segments = [Segment(self.buffer, 0, 0)]
         self.counter = allocate((1,), torch.int32, device=device).zero_()
         for tensor in (self.buffer, self.counter):
@@ -100,6 +102,11 @@ class FixedStore(Store):
         self.place(self.layout, batch_size, self.device)
         self.truncate(0)
         self.extend(Piece(records, 0))
+
+    def _zero(self) -> None:
+        """ROCm's kernels cannot read a length, so they see the whole capacity under a mask, and 0 * NaN is NaN."""
+        if self.buffer is not None and self.buffer.is_cuda:
+            self.buffer.zero_()
 
     def _publish_length(self) -> None:
         if self.counter is not None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from device_maps import placement
-from device_maps.errors import BudgetError
+from device_maps.errors import BudgetError, KVOffloadError
 from device_maps.placement import UNLIMITED
 from device_maps.resolver import META, DeviceResolver
 from device_maps.sizes import format_size
@@ -50,6 +50,12 @@ class Ledger:
         activation_bytes: int,
     ) -> None:
         self.pool, self.resolver, self.activation_bytes = pool, resolver, activation_bytes
+        for device in resolver.devices() if pool.folder is not None else ():
+            if device.type not in ("cpu", "cuda", "meta"):
+                raise KVOffloadError(
+                    f"offload_folder needs a model on CUDA GPUs or the CPU, but this one runs on {device}. Leave it "
+                    f"out to keep the KV on {device}."
+                )
         limits = None if budget is None else Limits(budget)
         self.shares = Shares(resolver, limits, other_state, activation_bytes, pool.folder is not None)
         self.uploads, self.downloads = Traffic(), Traffic()
