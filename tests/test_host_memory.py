@@ -7,9 +7,11 @@ import psutil
 import pytest
 import torch
 
+import kvoffload
 from kvoffload import BudgetError, OffloadedCache
 from kvoffload.transfer import host_memory
 from tests.models import assert_same, kv_bytes, offloading, on_gpus, prompt, run, tiny_model, to_gpu
+from tests.simulator import Machine
 
 GPU = torch.device("cuda", 0)
 
@@ -80,3 +82,20 @@ def test_kv_beyond_the_pinning_limit_is_kept_in_pageable_memory(machine, decode,
     cache.close()
     gc.collect()
     assert machine.pinned_bytes == 0
+
+
+@pytest.mark.parametrize("free_bytes", [1 << 30, 6 << 30], ids=["1GiB", "6GiB"])
+def test_calls_that_each_take_most_of_free_memory_all_succeed(free_bytes):
+    layers, token_bytes = 3, 3 * 32 * 512 * 2
+    with Machine(num_gpus=1, compute=False) as machine:  # Pages that are never written take no real memory.
+        shape = {"num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 256}
+        model = tiny_model(num_hidden_layers=layers, dtype=torch.bfloat16, **shape).cuda()
+        ids = prompt(int(0.8 * free_bytes) // token_bytes)["input_ids"].cuda()
+        machine.set_memory(0, 80 << 30)
+        machine.set_host_memory(free_bytes)
+        for _ in range(10):
+            with OffloadedCache(model, budget=free_bytes // 40, decode="prefetch") as cache:
+                kvoffload.generate(model, ids, cache=cache, max_new_tokens=1, prefill_chunk_size=ids.shape[1])
+                assert 0.77 * free_bytes < cache.stats().host_bytes <= machine.host_bytes
+                assert machine.host_bytes <= 1.05 * cache.stats().host_bytes
+            assert machine.host_bytes < 1 << 16
