@@ -5,16 +5,15 @@ import os
 import threading
 import weakref
 from collections.abc import Mapping
-from itertools import accumulate
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 
 from device_maps import placement
-from device_maps.errors import BudgetError, KVOffloadError
+from device_maps.errors import KVOffloadError
 from device_maps.placement import UNLIMITED
 from device_maps.resolver import META, DeviceResolver
-from device_maps.sizes import format_size
 from kvoffload.records import Layout, Tier
 from kvoffload.store.limits import Budget, Limits
 from kvoffload.store.pool import CPU, Pool, Staging
@@ -99,8 +98,8 @@ class Ledger:
             layouts = dict.fromkeys(stores, next(iter(known.values()))) | known
         slack: dict[int, int] = {}
         reserved = None
-        if layouts and spans and self.shares.limits is not None:
-            for_disk, slack = self.shares.fit(spans, layouts, other_bytes)
+        if (layouts or other_bytes) and spans and self.shares.limits is not None:
+            for_disk, slack = self.shares.fit(spans, layouts or {}, other_bytes)
             self._reserved = None
             own = (s for store in stores.values() for s in store.segments if s.tier is Tier.DISK and not s.is_shared)
             if (more := for_disk - sum(segment.buffer.nbytes for segment in own)) > 0:
@@ -118,11 +117,7 @@ class Ledger:
         self._other_bytes = 0  # So that the next step is checked too, if this one is refused.
         self.rebalance()
         for device, held in self._over_budget().items():
-            raise BudgetError(
-                f"The cache holds {format_size(held)} on {device}, over its budget of "
-                f"{format_size(self.given(device) or 0)}: this model has layers whose state cannot be offloaded. "
-                "Raise the budget, or use fewer tokens or a smaller batch."
-            )
+            raise self.shares.state_too_large(device, held)
 
     def select_rows(self, indices: list[int]) -> None:
         """Makes row `i` of every store what row `indices[i]` was, or raises and leaves them all as they were."""
@@ -220,11 +215,12 @@ class Ledger:
 
     def planned_ends(self, position: int) -> tuple[int, int]:
         """For a buffer that holds `position`: up to where it is expected to be filled, and up to where it can be."""
-        ends = accumulate(tokens for tokens, _ in self._spans)
-        rows = [stored for _, stored in self._spans]
-        changes = (end for at, end in enumerate(ends) if end > position and rows[at + 1 : at + 2] != [rows[at]])
-        possible = next(changes, UNLIMITED)
-        return min(self.expected_length, possible), possible
+        end = 0
+        for (tokens, rows), (_, next_rows) in pairwise([*self._spans, (0, self.shares.planned_rows)]):
+            end += tokens
+            if end > position and rows != next_rows:
+                return min(self.expected_length, end), end
+        return self.expected_length, end if end > position else UNLIMITED
 
     def disk_extent(self, size: int, unit: int) -> Extent:
         """Up to `size` bytes of the spill file in whole `unit`s, from the reserved part while that lasts."""

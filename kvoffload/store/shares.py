@@ -157,6 +157,9 @@ class Shares:
         other = self._other_state(rows)
         if other_bytes is not None:
             other = {index: {self.resolver.best_guess(index): size} for index, size in other_bytes.items()}
+            for device in {device for sizes in other.values() for device in sizes}:
+                if (size := sum(sizes.get(device, 0) for sizes in other.values())) > self.limit(device):
+                    raise self.state_too_large(device, size)
         devices = {index: self.resolver.best_guess(index) for index in layouts}
         divisions = {on: self._divide(on, layouts, rows, other, is_final=True) for on in set(devices.values())}
         slack, needed, resident_total, for_host, for_disk, widest = {}, 0, 0, 0, 0, 0
@@ -191,7 +194,7 @@ class Shares:
                 f"{format_size(min(resident_total + host, needed - for_disk))}. Raise the budget if the machine has "
                 "more, ask for fewer tokens, or pass offload_folder to keep the rest on disk."
             )
-        spare = UNLIMITED if self.has_disk else max(host - for_host, 0) // len(layouts)
+        spare = UNLIMITED if self.has_disk else max(host - for_host, 0) // max(len(layouts), 1)
         return for_disk + bool(for_disk) * len(layouts) * widest, {index: size + spare for index, size in slack.items()}
 
     def full(self, store: Holder) -> BudgetError:
@@ -200,6 +203,13 @@ class Shares:
             f"The KV has outgrown the {format_size(self.limit(CPU))} of host memory that the cache may "
             f"use, after {store.length:,} tokens of {format_size(token_bytes)} each. Raise the "
             "budget for 'cpu' if the machine has more, or pass offload_folder to keep the rest on disk."
+        )
+
+    def state_too_large(self, device: torch.device, size: int) -> BudgetError:
+        return self._refusal(
+            f"The cache needs {format_size(size)} on {device}, but the budget and free memory allow "
+            f"{format_size(self.limit(device))}, and this model has layers whose state cannot be offloaded. Raise the "
+            "budget, or use fewer tokens or a smaller batch."
         )
 
     def _refusal(self, message: str) -> BudgetError:
