@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
+from itertools import chain, repeat
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -63,13 +64,15 @@ class Piece(NamedTuple):
 
 def runs_of(pieces: Iterable[Piece], max_bytes: int) -> Iterator[Piece]:
     """`pieces`, cut wherever one is larger than `max_bytes`."""
-    for piece in pieces:
-        if piece.records.nbytes <= max_bytes:
-            yield piece
-            continue
-        step = max(1, max_bytes * piece.records.shape[0] // piece.records.nbytes)
-        for start in range(piece.start, piece.end, step):
-            yield piece.between(start, start + step)
+    return chain.from_iterable(map(_runs, pieces, repeat(max_bytes)))
+
+
+def _runs(piece: Piece, max_bytes: int) -> list[Piece]:
+    records, start, rest = piece.records, piece.start, piece[2:]
+    if records.nbytes <= max_bytes:
+        return [piece] if records.shape[0] else []
+    step = max(1, max_bytes * records.shape[0] // records.nbytes)
+    return [Piece(records[at : at + step], start + at, *rest) for at in range(0, records.shape[0], step)]
 
 
 class Layout(NamedTuple):

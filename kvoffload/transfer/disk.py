@@ -61,12 +61,8 @@ class SpillFile:
         self._lock = threading.Lock()  # Forks share a file and may run on different threads.
         self.readers = ThreadPoolExecutor(NUM_SLOTS, thread_name_prefix="kvoffload-disk")
 
-    @property
-    def is_inherited(self) -> bool:
-        return os.getpid() != self._process
-
     def fileno(self) -> int:
-        if self.is_inherited:  # The parent goes on reusing the file, and its threads and locks are not here.
+        if os.getpid() != self._process:  # The parent goes on reusing the file, and its threads and locks are not here.
             raise KVOffloadError(
                 f"Part of this cache is in {self.folder}, in a file of the parent process that a forked worker "
                 "cannot use. Call save() in the parent, and load() the file into a cache in the worker."
@@ -110,13 +106,13 @@ class SpillFile:
 
     def drop(self, start: int, end: int) -> None:
         """The collector can call this in the middle of any other method, so it never waits for the lock."""
-        if start < end and not self.is_inherited:
+        if start < end and os.getpid() == self._process:
             self._dropped.append((start, end))
             self._free_dropped()
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        self.fileno()
+        self.fileno()  # In a forked process this raises, where the lock may never be released.
         try:
             with self._lock:
                 yield
@@ -201,7 +197,7 @@ class Written(NamedTuple):
 
     def read_ahead(self, place: Tensor, target: Tensor | None) -> Future[Tensor]:
         """Starts mapping the records, and copying them to `target` if there is one."""
-        self.extent.file.fileno()
+        self.extent.file.fileno()  # In a forked process this raises, where no thread would ever answer.
         return self.extent.file.readers.submit(self._read, place, target)
 
     def _read(self, place: Tensor, target: Tensor | None) -> Tensor:

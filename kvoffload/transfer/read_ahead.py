@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from typing import Protocol
 
 from torch import Tensor
@@ -40,8 +40,8 @@ class ReadAhead:
         self.slot_bytes = 0
         self.traffic = Traffic()
         """Counts what is started from now on."""
-        self._started: deque[Piece] = deque()
-        self._first_slot = 0
+        self._started: deque[tuple[int, Piece]] = deque()
+        self._next_slot = 0
 
     def resize(self, slot_bytes: int) -> None:
         self.forget()
@@ -52,7 +52,7 @@ class ReadAhead:
     def forget(self) -> None:
         """Gives up the runs that were started and never asked for."""
         while self._started:
-            self._release_first()
+            self.mover.release(self._started.popleft()[0])
 
     def stream(self, pieces: Iterable[Piece], upcoming: Iterable[Piece]) -> Iterator[Piece]:
         """Starts moving `pieces`, then `upcoming`, and returns the staged runs of `pieces`.
@@ -63,31 +63,27 @@ class ReadAhead:
         runs = list(runs_of(pieces, self.slot_bytes))
         wanted = chain(runs, runs_of(upcoming, self.slot_bytes))
         expected = list(islice(wanted, len(self._started)))
-        if list(map(_identity, expected)) != list(map(_identity, self._started)):
-            self.forget()
-            wanted = chain(expected, wanted)
+        for (_, started), run in zip_longest(self._started, expected):
+            # Every write gives its segment a new `origin` or `on_disk`, so with the same one the bytes are the same.
+            is_same = run is not None and run.origin is started.origin and run.on_disk is started.on_disk
+            is_same = is_same and (run.start, run.rows) == (started.start, started.rows)
+            if not is_same or run.records.shape != started.records.shape:
+                self.forget()
+                wanted = chain(expected, wanted)
+                break
         self._fill(wanted)
         return self._staged(len(runs), wanted)
 
     def _staged(self, num_runs: int, wanted: Iterator[Piece]) -> Iterator[Piece]:
         for _ in range(num_runs):
-            run = self._started[0]
-            yield Piece(self.mover.finish(self._first_slot, run), run.start, run.rows)
-            self._release_first()
+            slot, run = self._started[0]
+            yield Piece(self.mover.finish(slot, run), run.start, run.rows)
+            self.mover.release(self._started.popleft()[0])
             self._fill(wanted)
 
     def _fill(self, wanted: Iterator[Piece]) -> None:
         for run in islice(wanted, NUM_SLOTS - len(self._started)):
-            self.mover.start((self._first_slot + len(self._started)) % NUM_SLOTS, run)
-            self._started.append(run)
+            self.mover.start(self._next_slot, run)
+            self._started.append((self._next_slot, run))
+            self._next_slot = (self._next_slot + 1) % NUM_SLOTS
             self.traffic.bytes += run.records.nbytes
-
-    def _release_first(self) -> None:
-        self.mover.release(self._first_slot)
-        self._started.popleft()
-        self._first_slot = (self._first_slot + 1) % NUM_SLOTS
-
-
-def _identity(run: Piece) -> tuple[object, ...]:
-    # Every write gives its segment a new `origin` or `on_disk`, so equal identities mean equal bytes.
-    return id(run.origin or run.on_disk), run.start, run.records.shape[0], run.rows
