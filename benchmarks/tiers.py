@@ -51,3 +51,6 @@ def int8_quality() -> Iterator[Row]:
         divergence += float(kl_div(predicted["int8"], predicted["exact"], reduction="sum", log_target=True)) / 7000
     exact, int8 = (float(torch.tensor(loss).exp()) for loss in losses.values())
     yield {"perplexity": exact, "with int8": int8, "change, %": 100 * (int8 / exact - 1), "mean KL": divergence}
+
+
+SUITES = {"disk": from_disk, "int8": int8_quality}

@@ -1,7 +1,6 @@
 """Memory follows use: across calls, forks, beams and crops, in every tier."""
 
 import gc
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -245,4 +244,5 @@ def test_kv_goes_to_pageable_memory_and_then_to_disk(machine, tmp_path):
     assert_same(run(offloading(model), to_gpu(inputs), 3, cache=cache), run(reference.generate, inputs, 3))
     assert cache.stats().host_bytes > 2 * machine.pin_limit
     assert cache.stats().disk_bytes
-    assert not os.listdir(tmp_path)
+    cache.close()
+    assert machine.host_bytes < 4096

@@ -20,8 +20,9 @@ from tests.models import assert_close, on_gpus, prompt, tiny_model
 ROW_BYTES = 2 * 32 * 4
 
 
-def stores_of(model, budget, folder=None, kind=Store, windows=(None, None, None)):
-    ledger = Ledger(Pool(folder), DeviceResolver(model.model), budget, dict, 0)
+def stores_of(model, budget, pool_or_folder=None, kind=Store, windows=(None, None, None)):
+    pool = pool_or_folder if isinstance(pool_or_folder, Pool) else Pool(pool_or_folder)
+    ledger = Ledger(pool, DeviceResolver(model.model), budget, dict, 0)
     return ledger, [Store(i, ledger, window) if window else kind(i, ledger) for i, window in enumerate(windows)]
 
 

@@ -68,6 +68,7 @@ class Ledger:
         self._placed: dict[torch.device, list[weakref.ref[Holder]]] = {}
         self._layouts_seen: set[tuple[object, ...]] = set()
         self._other_bytes = 0
+        self._process = pool.process
 
     def given(self, device: torch.device) -> int | None:
         """The budget that the user named for a compute device."""
@@ -106,6 +107,14 @@ class Ledger:
                 reserved = self.pool.file.reserve(more)
         self._plan(spans, slack, reserved)
         self._is_checked = layouts is not None
+
+    def check_process(self) -> None:
+        """Before a step: in a forked worker, refuses KV that is on the parent's disk before torch computes anything."""
+        if os.getpid() != self._process:
+            for store in self.shares.stores.values():
+                for on_disk in filter(None, (segment.on_disk for segment in store.segments)):
+                    on_disk.extent.file.fileno()
+            self._process = os.getpid()
 
     def check_other_state(self) -> None:
         """After a step: moves KV on if state outside the stores has grown, or raises if the budget cannot hold it."""
@@ -173,6 +182,7 @@ class Ledger:
     def clear(self) -> None:
         """For when the stores are emptied. What `check_fits` and `expect` were told still holds."""
         self.free_staging()
+        self.pool.free_relays()
         self._layouts_seen.clear()
         self.shares.widest_token = self._other_bytes = 0
         if self.shares.limits is not None:

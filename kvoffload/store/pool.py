@@ -6,6 +6,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 import torch
+from torch import Tensor
 
 from kvoffload.transfer.disk import DiskMapper, DiskReader, SpillFile
 from kvoffload.transfer.link import Link
@@ -51,10 +52,12 @@ class Pool:
 
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder
+        self.process = os.getpid()
         self._files: WeakValueDictionary[int, SpillFile] = WeakValueDictionary()
         if folder is not None:
             SpillFile(folder)  # A folder that cannot be written to is refused before any work is done.
         self._links: dict[torch.device, Link] = {}
+        self._downloading = threading.Lock()
         self._staging: WeakValueDictionary[tuple[int, int], Staging] = WeakValueDictionary()
 
     @property
@@ -64,8 +67,17 @@ class Pool:
         return self._files.get(os.getpid()) or self._files.setdefault(os.getpid(), SpillFile(self.folder))
 
     def link(self, device: torch.device) -> Link:
-        """All downloads from a GPU go in order through one link, so a slab's last one vouches for the others."""
         return self._links.get(device) or self._links.setdefault(device, Link(device))
+
+    def download(self, source: Tensor, target: Tensor) -> torch.cuda.Event:
+        """All downloads from a GPU go in order through one link, so a slab's last one vouches for the others."""
+        with self._downloading:  # The link's relay to pageable memory carries one copy at a time.
+            return self.link(source.device).download(source, target)
+
+    def free_relays(self) -> None:
+        for link in list(self._links.values()):
+            with self._downloading:
+                link.resize(0)
 
     def staging(self) -> Staging:
         """That of the calling thread."""

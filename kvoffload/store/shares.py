@@ -139,7 +139,8 @@ class Shares:
         for sizes in (self.staging, *self.other_state().values()):
             held.update(dict(sizes.items()))
         for store in self.stores.values():
-            held.update(_held_by(store))
+            if store.batch_size:
+                held.update(_held_by(store))
         return held
 
     def other_bytes(self, device: torch.device) -> int:
@@ -224,11 +225,15 @@ class Shares:
         stale = [store, self.stores.get(self._last_asker, store)]
         if store.length != self._step:
             self.forget()
-            self._step, stale = store.length, list(self.stores.values())
+            self._step, self._held, self._counted = store.length, Counter(), {}
+            stale = list(self.stores.values())
         for each in stale:
-            self._held.subtract(self._counted.get(each.index))
-            self._counted[each.index] = _held_by(each)
-            self._held.update(self._counted[each.index])
+            if each.batch_size or each.index in self._counted:
+                for place, size in self._counted.get(each.index, {}).items():
+                    self._held[place] -= size
+                self._counted[each.index] = _held_by(each)
+                for place, size in self._counted[each.index].items():
+                    self._held[place] += size
         self._last_asker = store.index
 
     def _host_limit(self, widest_token: int) -> int:
@@ -288,4 +293,4 @@ class Shares:
 
 def _held_by(store: Holder) -> dict[torch.device | Tier, int]:
     in_host = sum(segment.buffer.nbytes for segment in store.segments if segment.tier is Tier.HOST)
-    return {store.device: store.device_bytes, Tier.HOST: in_host}
+    return {store.device: store.device_bytes, Tier.HOST: in_host} if in_host else {store.device: store.device_bytes}

@@ -104,7 +104,7 @@ def _write(ledger: Ledger, segment: Segment, records: Tensor, slots: Tensor) -> 
     if segment.on_disk is not None:
         segment.on_disk = segment.on_disk.write(records.cpu(), slots)
     elif leaves_gpu:
-        segment.origin = ledger.pool.link(records.device).download(records, slots)
+        segment.origin = ledger.pool.download(records, slots)
     else:
         slots.copy_(records)
     ledger.downloads.bytes += records.nbytes * leaves_gpu
