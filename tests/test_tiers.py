@@ -143,7 +143,7 @@ def test_forked_workers_leave_the_parents_file_alone(tmp_path, before):
             with pytest.raises(KVOffloadError, match="forked worker"):
                 model(other[:, before:], cache=cache)
             with pytest.raises(KVOffloadError, match="forked worker"):
-                cache.fork().layers[0].store.ledger.check_process()
+                cache.layers[0].store.ledger.check_process()
             cache.reset()
             model(other[:, :before], cache=cache)
         assert_close(model(other[:, before:], cache=cache).logits, expected)
