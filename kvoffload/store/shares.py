@@ -31,6 +31,7 @@ class Holder(Protocol):
     device: torch.device
     layout: Layout
     batch_size: int
+    first: int
     length: int
     window: int | None
     segments: list[Segment]

@@ -164,23 +164,25 @@ class Store:
                     raise self.ledger.shares.full(self)
                 if capacity is None and end - position > room.block:
                     stop = end - (end - position) % room.block
-                    self._spill(piece.between(position, stop), len(self.segments), room.block)
+                    tiers.spill(self.ledger, self, piece.between(position, stop), len(self.segments), room.block)
                     position = stop
                     continue
                 self.segments.append(Segment(self._allocate(capacity or room.block), position, position))
                 slots = self.segments[-1].buffer[: end - position]
             slots.copy_(piece.between(position, position + slots.shape[0]).records)
             self.segments[-1].end = position = position + slots.shape[0]
-        tidying.merge_small(self.ledger, self, self.first)
+        tidying.merge_small(self.ledger, self)
         self.length = end
 
     def fit_share(self, *, spare_block: bool = True) -> sizing.Room:
         """Moves the newest resident segments on until the rest fit the layer's share, with a block to spare."""
         room = self.ledger.shares.room(self)
         if not room.block and room.resident < spare_block:  # There is no next tier, so no waste can be afforded.
-            tidying.trim(self.ledger, self, self.first, 0, slack=0)
+            tidying.trim(self.ledger, self, 0, slack=0)
             room = self.ledger.shares.room(self)
-        while room.block and room.resident < (0 if spare_block else -room.block) and self._demote_newest(room.block):
+        while room.block and room.resident < (0 if spare_block else -room.block):
+            if not tiers.demote_newest(self.ledger, self, room.block):
+                break
             room = self.ledger.shares.room(self)
         return room
 
@@ -189,8 +191,8 @@ class Store:
         if self.segments:
             start = max(self.first, self.segments[-1].start)
             wanted = self._wanted(start, self.segments[-1].end - start)
-            tidying.trim(self.ledger, self, self.first, wanted)
-            tidying.merge_small(self.ledger, self, self.first)
+            tidying.trim(self.ledger, self, wanted)
+            tidying.merge_small(self.ledger, self)
 
     def can_truncate(self, length: int) -> bool:
         """False if the window has dropped tokens that the next query would see."""
@@ -295,7 +297,7 @@ class Store:
             last[0].buffer[: live.end - start].copy_(live.records.clone())
             self.segments[-1] = Segment(last[0].buffer, start, live.end)
         elif capacity := room.regrown(capacity, needed, wanted) or 0:
-            self.segments[-len(last) :] = [tiers.merged(self.ledger, self, last, start, capacity)]
+            self.segments[-len(last) :] = [tiers.merged(self.ledger, self, last, capacity)]
         return capacity > 0
 
     def _wanted(self, start: int, needed: int, unknown: int = 0) -> int:
@@ -314,33 +316,6 @@ class Store:
     def _allocate(self, capacity: int) -> Tensor:
         width, dtype = self.record_format(self.layout)
         return allocate_records((capacity, self.batch_size, self.layout.heads, width), dtype, self.device)
-
-    def _demote_newest(self, block: int) -> bool:
-        resident = [segment for segment in self.segments if segment.tier is Tier.DEVICE]
-        if not resident:
-            return False
-        segment = resident[-1]
-        before = self.segments[: self.segments.index(segment)]
-        segments, end = list(self.segments), before[-1].end if before else 0
-        try:
-            self._spill(segment.piece(self.first), len(before), block)
-        except BaseException:  # The next tier is full: the resident copy stays the only one.
-            self.segments = segments
-            if before:
-                before[-1].cut(end)
-            raise
-        self.segments.remove(segment)
-        return True
-
-    def _spill(self, piece: Piece, place: int, block: int) -> None:
-        """Writes `piece` to the next tiers, as segments from `place` on in the list."""
-        while piece.start < piece.end:
-            previous = self.segments[place - 1] if place else None
-            slab = tiers.spill(self.ledger, self, piece, previous, block)
-            if slab is not previous:
-                self.segments.insert(place, slab)
-                place += 1
-            piece = piece.between(slab.end, piece.end)
 
     def _forget_before(self, position: int) -> None:
         if position > self.first:

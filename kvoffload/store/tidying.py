@@ -18,13 +18,13 @@ _MUCH_SMALLER = 8
 _SMALL = {Tier.DEVICE: UNLIMITED, Tier.HOST: sizing.SLAB_BYTES * 3 // 4, Tier.DISK: BLOCK_BYTES}
 
 
-def trim(ledger: Ledger, store: Holder, first: int, tail_capacity: int, slack: int = UNLIMITED) -> None:
+def trim(ledger: Ledger, store: Holder, tail_capacity: int, slack: int = UNLIMITED) -> None:
     """Copies each segment that wastes much into a smaller one. Beyond `slack` bytes in all, any waste is much."""
     slack = min(slack, ledger.slack.get(store.index, UNLIMITED))
     offloaded = [segment for segment in store.segments if segment.tier is not Tier.DEVICE]
     tolerated = sum(segment.used * segment.token_bytes for segment in offloaded) // HOST_SPARE_PARTS
-    for segment in list(store.segments):
-        start, size = max(first, segment.start), segment.buffer.nbytes
+    for segment in [segment for segment in store.segments if segment.used]:
+        start, size = max(store.first, segment.start), segment.buffer.nbytes
         tokens, is_resident = segment.end - start, segment.tier is Tier.DEVICE
         is_tail = is_resident and segment is store.segments[-1] and segment.rows is None and not segment.is_shared
         capacity = max(tokens, tail_capacity) if is_tail else tokens
@@ -40,11 +40,11 @@ def trim(ledger: Ledger, store: Holder, first: int, tail_capacity: int, slack: i
                 size > max(needed, 2 * tokens * stored_rows * row_bytes) if is_resident else size - needed > tolerated
             )
         is_urgent = size - needed > slack and not is_tail
-        if not ((is_wasteful or is_urgent) and _replace(ledger, store, [segment], first, capacity, is_urgent, is_tail)):
+        if not ((is_wasteful or is_urgent) and _replace(ledger, store, [segment], capacity, is_urgent, is_tail)):
             slack -= max(size - needed, 0) * (not is_tail)
 
 
-def merge_small(ledger: Ledger, store: Holder, first: int) -> None:
+def merge_small(ledger: Ledger, store: Holder) -> None:
     """Each segment costs attention a call, so a long row of neighbours becomes one."""
 
     def kind(segment: Segment) -> Tier | None:
@@ -53,15 +53,14 @@ def merge_small(ledger: Ledger, store: Holder, first: int) -> None:
     for tier, neighbours in groupby(list(store.segments), kind):
         group = list(neighbours)
         if tier and (count := sizing.num_to_merge([segment.used for segment in group])):
-            capacity = group[-1].end - max(first, group[-count].start)
-            _replace(ledger, store, group[-count:], first, capacity + group[-1].spare * (not group[-1].is_shared))
+            capacity = group[-1].end - max(store.first, group[-count].start)
+            _replace(ledger, store, group[-count:], capacity + group[-1].spare * (not group[-1].is_shared))
 
 
 def _replace(
     ledger: Ledger,
     store: Holder,
     segments: list[Segment],
-    first: int,
     capacity: int,
     is_urgent: bool = False,
     is_tail: bool = False,
@@ -80,6 +79,6 @@ def _replace(
                 return False  # It is the block in which new tokens gather.
         if size <= before and (size <= room or size * _MUCH_SMALLER <= before or is_urgent):
             place = store.segments.index(like)
-            store.segments[place : place + len(segments)] = [tiers.merged(ledger, store, segments, first, capacity)]
+            store.segments[place : place + len(segments)] = [tiers.merged(ledger, store, segments, capacity)]
             return True
     return False

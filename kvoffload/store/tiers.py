@@ -17,19 +17,32 @@ from kvoffload.transfer.link import Link, gather_rows, wait_until_written
 from kvoffload.transfer.read_ahead import ReadAhead
 
 
-def spill(ledger: Ledger, store: Holder, piece: Piece, previous: Segment | None, block: int) -> Segment:
-    """Writes the first tokens of `piece` behind `previous` if that has room, or else to a new slab."""
-    records, slab, slots = piece.records, previous, None
-    if store.device != CPU:
-        ledger.ring(store.device, store)  # Taken now, so that the peak does not come in mid-answer.
-    continues = slab and (slab.end, slab.rows, slab.buffer.shape[1:]) == (piece.start, piece.rows, records.shape[1:])
-    if continues and slab and slab.spare and slab.tier is not Tier.DEVICE:
-        slots = slab.claim(min(slab.spare, records.shape[0]))
-    if slab is None or slots is None:
-        slab = _new_slab(ledger, store, piece, block)
-        slots = slab.buffer[: records.shape[0]]
-    _write(ledger, slab, records[: slots.shape[0]], slots)
-    return slab
+def demote_newest(ledger: Ledger, store: Holder, block: int) -> bool:
+    """Moves the last resident segment to the next tiers. False if there is none."""
+    places = [place for place, segment in enumerate(store.segments) if segment.tier is Tier.DEVICE]
+    if not places:
+        return False
+    segments, place = list(store.segments), places[-1]
+    previous_end = segments[place - 1].end
+    try:
+        spill(ledger, store, segments[place].piece(store.first), place, block)
+    except BaseException:  # The next tier is full: the resident copy stays the only one.
+        store.segments = segments
+        segments[place - 1].cut(previous_end)
+        raise
+    store.segments.remove(segments[place])
+    return True
+
+
+def spill(ledger: Ledger, store: Holder, piece: Piece, place: int, block: int) -> None:
+    """Writes `piece` to the next tiers, as segments from `place` on in the store's list."""
+    while piece.start < piece.end:
+        previous = store.segments[place - 1] if place else None
+        slab = _spill_part(ledger, store, piece, previous, block)
+        if slab is not previous:
+            store.segments.insert(place, slab)
+            place += 1
+        piece = piece.between(slab.end, piece.end)
 
 
 def through_host(ring: ReadAhead, uploading: Iterator[Piece], read: Iterator[Piece]) -> Iterator[Piece]:
@@ -48,13 +61,13 @@ def distinct_rows(segments: Sequence[Segment], batch_size: int) -> tuple[list[tu
     return list(numbers), None if len(numbers) == batch_size else tuple(numbers[path] for path in paths)
 
 
-def merged(ledger: Ledger, store: Holder, segments: Sequence[Segment], first: int, capacity: int) -> Segment:
-    """One new segment in the tier of `segments`, with their tokens from `first` on and only the rows that are read."""
+def merged(ledger: Ledger, store: Holder, segments: Sequence[Segment], capacity: int) -> Segment:
+    """One new segment in the tier of `segments`, with only the tokens and the rows that are still read."""
     paths, rows = distinct_rows(segments, store.batch_size)
-    like, start = segments[0].buffer, max(first, segments[0].start)
+    like, start = segments[0].buffer, max(store.first, segments[0].start)
     target = _empty(ledger, store, segments[0].tier, (capacity, len(paths), *like.shape[2:]), like.dtype, start, rows)
     for segment, kept in zip(segments, zip(*paths, strict=True), strict=True):
-        piece = segment.piece(first)._replace(rows=None if kept == tuple(range(segment.buffer.shape[1])) else kept)
+        piece = segment.piece(start)._replace(rows=None if kept == tuple(range(segment.buffer.shape[1])) else kept)
         if piece.tier is Tier.HOST:
             wait_until_written(piece)
         is_plain = piece.rows is None and piece.on_disk is None
@@ -62,6 +75,21 @@ def merged(ledger: Ledger, store: Holder, segments: Sequence[Segment], first: in
             records = gather_rows(run._replace(records=run.on_disk.map(run.records)) if run.on_disk else run)
             _write(ledger, target, records, target.buffer[run.start - start : run.end - start])
     return target
+
+
+def _spill_part(ledger: Ledger, store: Holder, piece: Piece, previous: Segment | None, block: int) -> Segment:
+    """Writes the first tokens of `piece` behind `previous` if that has room, or else to a new slab."""
+    records, slab, slots = piece.records, previous, None
+    if store.device != CPU:
+        ledger.ring(store.device, store)  # Taken now, so that the peak does not come in mid-answer.
+    continues = slab and (slab.end, slab.rows, slab.buffer.shape[1:]) == (piece.start, piece.rows, records.shape[1:])
+    if continues and slab and slab.spare and slab.tier is not Tier.DEVICE:
+        slots = slab.claim(min(slab.spare, records.shape[0]))
+    if slab is None or slots is None:
+        slab = _new_slab(ledger, store, piece, block)
+        slots = slab.buffer[: records.shape[0]]
+    _write(ledger, slab, records[: slots.shape[0]], slots)
+    return slab
 
 
 def _new_slab(ledger: Ledger, store: Holder, piece: Piece, block: int) -> Segment:
