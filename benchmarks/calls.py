@@ -5,12 +5,14 @@ from functools import partial
 from typing import Any
 
 import torch
+from transformers import AutoModelForCausalLM
 
 import kvoffload
 from benchmarks.timing import interleave, scaled, speedup
 from benchmarks.workloads import LOGITS, OURS, PEERS, SHAPES, Row, disagreement, llama, prompt, real_text, smollm2
 
 _DRAFT = 8
+_GRANITE = "ibm-granite/granite-4.0-350m"
 
 
 def measure(model: Any, inputs: dict[str, Any], new_tokens: int, repeats: int, **options: Any) -> Row:
@@ -58,3 +60,24 @@ def by_shape() -> Iterator[Row]:
         for tokens, batch_size, repeats in [(16, 1, 21), (16, 32, 3), (300, 4, 3), (2500, 1, 1)]:
             row = measure(model, prompt(model, tokens, batch_size), 1, repeats)
             yield {"dtype": dtype, "group": group, "width": width, **row}
+
+
+def long_prefill(tokens: int = 8000) -> Iterator[Row]:
+    """Prefill of 8,000 tokens on granite-4.0-350m in bf16, tokens a second"""
+    model = AutoModelForCausalLM.from_pretrained(_GRANITE, dtype=torch.bfloat16)
+    ways, logits = {"stock": model.generate, "kvoffload.generate": partial(kvoffload.generate, model)}, {}
+
+    def call(name: str, length: int) -> None:
+        logits[name] = ways[name](**prompt(model, length), **LOGITS, max_new_tokens=1).logits[0]
+
+    for name in ways:  # loads the weights and the kernels
+        call(name, 300)
+    timings = interleave({name: partial(call, name, tokens) for name in ways}, 1, warm_up=False)
+    yield {
+        **{name: tokens / timing.median for name, timing in timings.items()},
+        "vs stock": speedup(timings, "kvoffload.generate", "stock"),
+        "error": disagreement(logits["kvoffload.generate"], logits["stock"]),
+    }
+
+
+SUITES = {"long_prefill": long_prefill}

@@ -1,4 +1,4 @@
-"""Decode attention on the CPU, against a plain read of the same bytes and against torch's attention."""
+"""Attention on the CPU, against a plain read of the same bytes, torch's matrix product and torch's attention."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -12,8 +12,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from benchmarks.processes import in_fresh_process
 from benchmarks.timing import interleave, speedup
 from benchmarks.workloads import Row
-from kvoffload.host_kernel import attend
-from kvoffload.records import Piece
+from kvoffload.host_kernel import Importance, attend
+from kvoffload.records import Layout, Piece
 
 
 class Case(NamedTuple):
@@ -69,7 +69,19 @@ def _head_major(records: Tensor, width: int) -> list[Tensor]:
 def _folded(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
     """Torch's flash op with each group of heads as a run of queries, so that it reads KV once."""
     folded = query.view(*keys.shape[:2], -1, query.shape[-1])
-    return scaled_dot_product_attention(folded, keys, values, mask).view(query.shape)
+    return scaled_dot_product_attention(folded, keys, values, mask).view(*query.shape[:3], -1)
+
+
+def _error_against_torch(
+    output: Tensor, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None
+) -> float | None:
+    """The output's distance from attention in fp32, as a multiple of that of torch's attention in the query's dtype."""
+    exact = _folded(query.float(), keys.float(), values.float(), mask).transpose(1, 2)
+    stock = _folded(query, keys.to(query.dtype), values.to(query.dtype), mask).transpose(1, 2)
+    ours, theirs = (float((each - exact).norm() / exact.norm()) for each in (output, stock))
+    if not ours <= (1.5 * theirs or 1e-3):
+        raise AssertionError(f"The kernel's error is {ours:.1e} and torch's {theirs:.1e}, on {list(keys.shape)}")
+    return ours / theirs if theirs else None
 
 
 def _each(function: Callable[..., object], layers: Sequence[Sequence[Any]]) -> Callable[[], object]:
@@ -84,17 +96,16 @@ def _measure(case: Case, repeats: int = 15) -> Row:
     kernel = partial(
         attend,
         query,
-        value_width=case.width,
+        layout=Layout(case.kv_heads, case.width, case.width, dtype, dtype),
+        dtype=dtype,
         scale=case.width**-0.5,
         position=case.tokens - 1,
         padding=padding if case.batch > 1 else None,
     )
 
-    keys, values = (part.float() for part in _head_major(layers[0], case.width))
-    expected = _folded(query.float(), keys, values, padding[:, None, None]).transpose(1, 2)
-    error = float((kernel([Piece(layers[0], 0)])[0] - expected).norm() / expected.norm())
-    if not error < 1e-3:
-        raise AssertionError(f"The kernel differs from torch by {error:.1e} on {case}")
+    keys, values = _head_major(layers[0], case.width)
+    error = _error_against_torch(kernel([Piece(layers[0], 0)])[0], query, keys, values, padding[:, None, None])
+    del keys, values
 
     contenders = {
         "kernel": _each(kernel, [([Piece(records, 0)],) for records in layers]),
@@ -117,7 +128,7 @@ def _measure(case: Case, repeats: int = 15) -> Row:
         "GB/s": kernel_rate,
         "of a read": kernel_rate * timings["read"].median / gigabytes,
         "vs torch": speedup(timings, "kernel", "sdpa", "folded") if case.with_torch else None,
-        "error": error,
+        "error vs torch's": error,
     }
 
 
@@ -131,6 +142,62 @@ def by_shape() -> Iterator[Row]:
     return (_measure(case, repeats=7) for case in GRID)
 
 
+def large_groups() -> Iterator[Row]:
+    """One step of host attention over 256 MiB in bf16, with 7 or 8 query heads on a KV head"""
+    for group, width, batch in itertools.product((7, 8), (64, 80, 128, 256), (1, 4)):
+        yield _measure(_grid_case("bfloat16", group, width, batch), repeats=9)
+
+
+def _measure_rate(layout: Layout, group: int, num_queries: int, repeats: int = 7) -> Row:
+    """The last `num_queries` tokens of 256 MiB attend to it, with and without noting each token's importance."""
+    tokens, side = 2**28 // (2 * layout.heads * layout.width), 2048
+    records = torch.randn(509, 1, layout.heads, layout.width).bfloat16()[torch.arange(tokens) % 509]
+    query, matrix = torch.randn(1, layout.heads * group, num_queries, layout.key_width), torch.randn(side, side)
+    query, matrix = query.bfloat16(), matrix.bfloat16()
+    options = {"scale": layout.key_width**-0.5, "position": tokens - num_queries, "dtype": torch.bfloat16}
+    kernel = partial(attend, query, [Piece(records, 0)], layout, **options)
+    importance = Importance(torch.full((1, layout.heads, tokens), -torch.inf), kernel()[1])
+    contenders = {
+        "kernel": kernel,
+        "with importance": partial(kernel, importance=importance),
+        "matmul": partial(torch.mm, matrix, matrix.T),
+        "read": records.view(torch.float32).sum,
+    }
+    timings = interleave(contenders, repeats)
+
+    start = records[:4096]  # which all the queries see
+    output, _ = attend(query, [Piece(start, 0)], layout, **options)
+    rate = (
+        2 * tokens * query.shape[1] * num_queries * (layout.key_width + layout.value_width) / timings["kernel"].median
+    )
+    matmul_rate = 2 * side**3 / timings["matmul"].median
+    return {
+        "queries a head": group * num_queries,
+        "heads": f"{layout.heads * group}/{layout.heads}",
+        "width": f"{layout.key_width}/{layout.value_width}",
+        "ms": timings["kernel"].median * 1e3,
+        "GFLOPS": rate / 1e9,
+        "matmul GFLOPS": matmul_rate / 1e9,
+        "of a matmul": rate / matmul_rate,
+        "of a read": speedup(timings, "kernel", "read"),
+        "ms with importance": timings["with importance"].median * 1e3,
+        "error vs torch's": _error_against_torch(output, query, *(part.contiguous() for part in layout.split(start))),
+    }
+
+
+def many_queries() -> Iterator[Row]:
+    """Host attention over 256 MiB in bf16, with many queries on a KV head"""
+    for heads, width, group in [(8, 128, 4), (4, 128, 8), (4, 64, 4), (2, 256, 8), (5, 96, 2)]:
+        for num_slots in (16, 64):
+            yield _measure_rate(Layout(heads, width, width, torch.bfloat16, torch.bfloat16), group, num_slots // group)
+
+
+def latent() -> Iterator[Row]:
+    """One step of latent attention over 256 MiB in bf16: one KV head, whose value is the start of its key"""
+    for query_heads in (16, 20, 64, 128):
+        yield _measure_rate(Layout(1, 576, 512, torch.bfloat16, torch.bfloat16, value_in_key=True), query_heads, 1)
+
+
 def with_avx2() -> Iterator[Row]:
     """One step of host attention, compiled for AVX2"""
     yield from in_fresh_process(few_shapes, **_AVX2)
@@ -139,3 +206,6 @@ def with_avx2() -> Iterator[Row]:
 def few_shapes() -> list[Row]:
     cases = [Case("bfloat16"), Case("float16"), *(_grid_case("bfloat16", group, 128, 1) for group in (1, 8))]
     return list(map(_measure, cases))
+
+
+SUITES = {"kernel_groups": large_groups, "kernel_queries": many_queries, "kernel_latent": latent}

@@ -71,6 +71,7 @@ def eight_samples() -> Iterator[Row]:
     error = max(disagreement(each, logits["DynamicCache"]) for each in logits.values())
     yield row | {
         "vs best": speedup(row, "OffloadedCache", *PEERS),
+        "vs StaticCache": speedup(row, "OffloadedCache", "StaticCache"),
         "KV vs one sample": all_samples / one_sample,
         "error": error,
     }

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numba
 import pytest
@@ -17,6 +18,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from kvoffload import host_kernel
+from kvoffload.attention import host
+from kvoffload.attention.device import Scoring
 from kvoffload.host_kernel import build, threads
 from kvoffload.records import Layout, Piece
 
@@ -268,6 +271,34 @@ def test_records_may_end_at_unmapped_memory(dtype, key_width, value_width, group
     check(torch.randn(1, group, 1, key_width).bfloat16(), [Piece(records.copy_(source), 0)], value_width, position=4)
 
 
+@pytest.mark.parametrize("seed", range(260, 300))
+def test_nothing_is_read_before_it_is_written_or_written_outside_a_buffer(seed, monkeypatch):
+    fenced = []
+
+    def between_fences(like, *shape, dtype=None):
+        whole = torch.full((math.prod(shape) + 2048,), math.nan, dtype=dtype or like.dtype)
+        fenced.append(whole)
+        return whole[1024:-1024].view(shape)
+
+    torch.set_num_threads([1, 2][seed % 2])
+    monkeypatch.setattr(torch.Tensor, "new_empty", between_fences)
+    check_random_call(seed, DTYPES)
+    assert fenced
+    assert all(whole[:1024].isnan().all() and whole[-1024:].isnan().all() for whole in fenced)
+
+
+@pytest.mark.parametrize("query_heads", [4, 600])
+def test_long_steps_are_attended_to_in_parts(query_heads):
+    num_queries, records = 1500 // query_heads, make_records(400, 2, 2, 32, torch.float32)
+    query, pieces, position = torch.randn(2, query_heads, num_queries, 16), [Piece(records, 0)], 400 - num_queries
+    store = SimpleNamespace(layout=layout_of(query, pieces, 16))
+    expected = reference(query, pieces, 16, scale=0.25, position=position)
+    importance = host_kernel.Importance(torch.full((2, 2, 400), -math.inf), expected[1].float())
+    assert_matches(host.attend(store, pieces, query, position, Scoring(0.25), importance=importance), expected)
+    weights = scores_and_values(query, pieces, 16, scale=0.25, position=position)[0].softmax(-1)
+    torch.testing.assert_close(importance.tokens.exp(), weights.amax((1, 3)).float())
+
+
 @pytest.mark.parametrize(
     ("piece", "padding"),
     [
@@ -330,7 +361,10 @@ def run_python(code, folder=None, **environment):
 
 def test_a_second_process_compiles_nothing():
     check_random_call(0, [torch.bfloat16], query_dtypes=[torch.bfloat16])
-    run_python("assert build.task_runner(job.BFLOAT16, job.BFLOAT16).cache_hits and build.chunk_merger().cache_hits")
+    run_python("""
+assert build.task_runner(job.BFLOAT16, build.operand_for(job.BFLOAT16, job.BFLOAT16)).cache_hits
+assert build.chunk_merger().cache_hits
+""")
 
 
 @pytest.mark.parametrize("suffix", ["nbi", "nbc", "sha256"])
@@ -356,7 +390,7 @@ def test_avx2(tmp_path):
     code = """
 for seed in range(40):
     t.check_random_call(seed, [torch.bfloat16, torch.int8], t.check_importance if seed % 2 else t.check)
-assembly = build.task_runner(job.BFLOAT16, job.BFLOAT16)._library.get_asm_str()
+assembly = build.task_runner(job.BFLOAT16, job.FLOAT32)._library.get_asm_str()
 assert "ymm" in assembly and "vfmadd" in assembly and "zmm" not in assembly
 """
     target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}

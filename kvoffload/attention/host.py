@@ -1,5 +1,7 @@
 """When the host kernel attends, and to how many queries at a time."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -14,10 +16,9 @@ from kvoffload.store.store import Store
 _BEATS_TORCH_AT_PREFILL = torch.backends.cpu.get_cpu_capability() == "AVX512" and not has_matrix_units()
 # The CPU attends to a prompt of this many tokens in about the time that uploading the KV would take.
 _SHORT_PROMPT = 16
-# Queries on each KV head in one call, whose sums then stay in the CPU's caches.
+# Queries on each KV head in one call, whose sums then stay in the CPU's caches. Reading the KV again for more
+# of them costs little beside their arithmetic.
 _SLOTS = 256
-# Verifying a draft takes no more tokens than this, and must pass over the KV only once.
-_MIN_STEP = 32
 
 
 def suits(store: Store, num_queries: int, decodes: bool = False) -> bool:
@@ -37,8 +38,9 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     """The output in `dtype` and the log-sum-exp in fp32, both `[batch, queries, query_heads, ...]`."""
     _, query_heads, num_queries, _ = query.shape
-    step = max(_MIN_STEP, _SLOTS * store.layout.heads // query_heads)
-    if num_queries > step:
+    most = max(_SLOTS * store.layout.heads // query_heads, 1)
+    if num_queries > most:
+        step = math.ceil(num_queries / math.ceil(num_queries / most))
         tiles = []
         for at in range(0, num_queries, step):
             part = importance and importance._replace(baseline=importance.baseline[:, at : at + step])

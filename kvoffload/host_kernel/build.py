@@ -4,7 +4,6 @@ import functools
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from numba import cfunc, types
 from numba.core.caching import FunctionCache
@@ -12,27 +11,27 @@ from numba.core.caching import FunctionCache
 from kvoffload.host_kernel.codegen import FEATURES, HAS_FAST_BFLOAT16_DOT, OPTIONS
 from kvoffload.host_kernel.job import BFLOAT16, FLOAT32, INT8
 from kvoffload.host_kernel.kernel import merge_chunks, run_tasks
+from kvoffload.host_kernel.threads import EntryPoint
+
+
+def operand_for(element: int, query_element: int) -> int:
+    """The type that the products run on: bfloat16 where it is faster, and holds the records and queries exactly."""
+    return BFLOAT16 if HAS_FAST_BFLOAT16_DOT and query_element == BFLOAT16 and element in (BFLOAT16, INT8) else FLOAT32
 
 
 @functools.cache
-def task_runner(element: int, query_element: int) -> Any:
-    """`run_tasks` for one type of record and one type of query."""
-    is_exact = query_element == BFLOAT16 and element in (BFLOAT16, INT8)
-    return _task_runner(element, BFLOAT16 if is_exact and HAS_FAST_BFLOAT16_DOT else FLOAT32)
-
-
-@functools.cache
-def _task_runner(element: int, operand: int) -> Any:
+def task_runner(element: int, operand: int) -> EntryPoint:
+    """`run_tasks` for one type of record and of operand."""
     return _compile(lambda job: run_tasks(element, operand, job), f"run_tasks_{element}_{operand}")
 
 
 @functools.cache
-def chunk_merger() -> Any:
+def chunk_merger() -> EntryPoint:
     """`merge_chunks`, which serves every type of record."""
     return _compile(lambda job: merge_chunks(job), "merge_chunks")
 
 
-def _compile(function: Callable[[int], None], name: str) -> Any:
+def _compile(function: Callable[[int], None], name: str) -> EntryPoint:
     # Numba names cache files after the function and notices edits to this file only. A name for each
     # variant covers the other files, and keeps processes that compile different variants off one index.
     source = _digest(Path(__file__).parent, "*.py", ",".join(FEATURES))

@@ -12,7 +12,9 @@ from llvmlite import ir
 from numba import config, njit, types
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import intrinsic, lower_builtin, models, overload, register_model, type_callable
+
+from kvoffload.host_kernel.job import BFLOAT16
 
 FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 
@@ -69,6 +71,19 @@ def operation(define: Callable[..., Typed]) -> Any:
     return intrinsic(prefer_literal=True)(typer)
 
 
+def only_for_bfloat16(function: Callable[..., Any]) -> Any:
+    """Compile `function` if its first two arguments are the constant `BFLOAT16`, or else one that returns its last.
+
+    Numba would otherwise compile it for every type, even in a branch that is never taken.
+    """
+
+    @overload(function, jit_options={"forceinline": True, **OPTIONS}, strict=False, prefer_literal=True)
+    def choose(element: Any, operand: Any, *_: Any) -> Callable[..., Any]:
+        return function if element.literal_value == operand.literal_value == BFLOAT16 else lambda *given: given[-1]
+
+    return function
+
+
 def _unpack(builder: Any, value: Any) -> Any:
     return cgutils.unpack_tuple(builder, value) if isinstance(value.type, ir.ArrayType) else value
 
@@ -89,6 +104,23 @@ def shuffle(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
     """Pick lanes from two vectors. Those of `second` are numbered after those of `first`."""
     picked = list(lanes)
     return builder.shuffle_vector(first, second, ir.VectorType(I32, len(picked))(picked))
+
+
+def deal(builder: Any, vectors: Sequence[Any], level: int) -> tuple[list[Any], list[Any]]:
+    """One level of a transposition: the even and the odd parts of each two neighbouring vectors.
+
+    The first two levels shuffle within 128 bits and the rest move whole 128 bits: both are cheap.
+    """
+    unit, span = (1, 4) if level < 2 else (4, LANES)
+    even = [
+        source + base + lane
+        for base in range(0, LANES, span)
+        for source in (0, LANES)
+        for lane in range(span)
+        if lane // unit % 2 == 0
+    ]
+    odd, pairs = [lane + unit for lane in even], list(zip(vectors[::2], vectors[1::2], strict=True))
+    return [shuffle(builder, *pair, even) for pair in pairs], [shuffle(builder, *pair, odd) for pair in pairs]
 
 
 def splat(builder: Any, scalar: Any, length: int = LANES) -> Any:

@@ -21,7 +21,6 @@ from kvoffload.host_kernel.tile import (
     ceil_div,
     next_block,
     records_at,
-    store_scores,
     weigh,
 )
 
@@ -51,7 +50,7 @@ def _score(element: int, job: Any, tile: Tile, block: Block, scores: int, ahead:
         if rest:
             loaded = v.load(element, keys, whole, rest)
             products = v.add_outer(FLOAT32, products, loaded, v.load(FLOAT32, queries, whole, LANES))
-        store_scores(element, job, tile, token, v.sum_each(products) * scale, scores)
+        v.store((scores + token * TOKEN_SCORE_BYTES,), v.sum_each(products) * scale)
     return ahead
 
 
@@ -95,7 +94,7 @@ def attend_tile(
     for index in range(num_slots // BLOCK_QUERIES):
         block = next_block(job, first_block, index)
         ahead = _score(element, job, tile, block, scores, ahead)
-        shared = weigh(element, job, tile, block, scores)
+        shared = weigh(element, FLOAT32, job, tile, block, scores)
         # The value's width is covered with full register blocks, then whole vectors, then a part of one.
         sums = v.spaced(block.sums, job.sum_bytes, BLOCK_QUERIES)
         column, width = 0, job.value_width

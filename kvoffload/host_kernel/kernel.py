@@ -1,21 +1,22 @@
-"""What each thread runs: take tasks until none is left, then merge their partial results."""
+"""What each thread runs: take tasks until none is left, and in a second pass merge their partial results."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 from numba import carray
 
-from kvoffload.host_kernel import direct, packed
+from kvoffload.host_kernel import direct, packed, paired
 from kvoffload.host_kernel.codegen import inlined
-from kvoffload.host_kernel.job import BFLOAT16, BLOCK_QUERIES, Job, Span
+from kvoffload.host_kernel.job import BFLOAT16, PANEL_QUERIES, Job, Span
+from kvoffload.host_kernel.results import merge
 from kvoffload.host_kernel.state import (
-    LOWEST,
+    DIRECT,
+    PACKED,
+    PAIRED,
     Task,
     find_visible,
     first_block,
     gather_queries,
-    partial_results,
     read_together,
     row_state,
     scatter_results,
@@ -26,6 +27,7 @@ from kvoffload.host_kernel.vectors import as_pointer, take_ticket
 
 _JOB, _SPAN = np.dtype(Job), np.dtype(Span)
 _NEXT_THREAD, _NEXT_TASK = Job.next_thread.offset, Job.next_task.offset
+_MERGED_AT_ONCE = 32
 
 
 class _Turn(NamedTuple):
@@ -61,11 +63,14 @@ def _take_turn(
     state = row_state(job, task, memory, turn.row)
     find_visible(job, state, turn.start, turn.num_tokens)
     stride, run_bytes, num_slots = span.token_stride, task.num_heads * span.head_stride, len(state.slots)
-    if task.is_packed:
-        num_advances = packed.count_advances(operand, job, num_slots)
-    else:
+    if task.routine == DIRECT:
         num_advances = direct.count_advances(job, num_slots)
-    step, lead = ceil_div(STEP * span.head_stride, num_advances), ceil_div(LEAD_BYTES, stride) * stride
+    elif task.routine == PAIRED:
+        num_advances = paired.count_advances(job)
+    else:
+        num_advances = packed.count_advances(operand, job, num_slots)
+    step = ceil_div(run_bytes, max(task.num_heads * num_advances // STEP, 1))
+    lead = ceil_div(LEAD_BYTES, stride) * stride
     ahead = Lookahead(following, following + run_bytes, run_bytes, stride, step, lead)
     for head in range(task.num_heads):
         importance = job.importance
@@ -74,16 +79,18 @@ def _take_turn(
             importance += 4 * (run * job.importance_length + turn.start)
         tile = Tile(turn.address + head * span.head_stride, turn.num_tokens, stride, importance)
         block = first_block(job, state, head)
-        if task.is_packed:
-            ahead = packed.attend_tile(element, operand, job, tile, block, num_slots, memory, ahead)
-        else:
+        if task.routine == DIRECT:
             ahead = direct.attend_tile(element, job, tile, block, num_slots, memory, ahead)
+        elif task.routine == PAIRED:
+            ahead = paired.attend_tile(element, operand, job, tile, block, memory, ahead)
+        else:
+            ahead = packed.attend_tile(element, operand, job, tile, block, num_slots, memory, ahead)
 
 
 @inlined
 def _run_task(element: int, operand: int, job: Any, span: Any, task: Task, memory: int) -> None:
     for row in range(task.first_row, task.first_row + task.num_rows):
-        gather_queries(operand, job, span, task, row, row_state(job, task, memory, row), memory)
+        gather_queries(operand, job, span, task, row, row_state(job, task, memory, row))
     turn = _visible_turn(job, span, task, memory, np.int64(0))  # a literal 0 would compile it twice
     while turn.num_tokens > 0:
         upcoming = _visible_turn(job, span, task, memory, turn.number + 1)
@@ -104,6 +111,14 @@ def _count_led_rows(job: Any, span: Any, row: int) -> int:
                 return 0
             count += 1
     return count
+
+
+@inlined
+def _choose_routine(element: int, operand: int, job: Any, num_slots: int) -> int:
+    if num_slots < job.min_panel_slots:
+        return DIRECT
+    are_pairs = element == BFLOAT16 and operand == BFLOAT16 and job.key_width % paired.RUN_COLUMNS == 0
+    return PAIRED if are_pairs and num_slots <= PANEL_QUERIES else PACKED
 
 
 @inlined
@@ -131,50 +146,19 @@ def run_tasks(element: int, operand: int, address: int) -> None:
         num_rows, num_heads = min(job.task_rows, job.batch - row), min(job.task_heads, job.kv_heads - head)
         num_slots = _count_led_rows(job, span, row) * job.num_queries * (job.query_heads // job.kv_heads)
         if span.element == element and num_slots:
-            task = Task(chunk, start, stop, row, num_rows, head, num_heads, num_slots, num_slots > BLOCK_QUERIES)
+            routine = _choose_routine(element, operand, job, num_slots)
+            task = Task(chunk, start, stop, row, num_rows, head, num_heads, num_slots, routine)
             _run_task(element, operand, job, span, task, memory)
-
-
-@inlined
-def _as_bfloat16(value: Any) -> Any:
-    """The bits of the nearest bfloat16, ties to even."""
-    bits = np.float32(value).view(np.uint32)
-    return np.uint16((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 if value == value else 0x7FC0)
 
 
 @inlined
 def merge_chunks(address: int) -> None:
     """Take groups of queries of the job at `address`, and combine the partial results of each."""
     job = carray(as_pointer(address), 1, _JOB)[0]
-    partials = partial_results(job)
-    num_outputs = partials.shape[1]
-    floats = carray(as_pointer(job.output), (num_outputs, job.value_width), np.float32)
-    halves = carray(as_pointer(job.output), (num_outputs, job.value_width), np.uint16)
-    lse = carray(as_pointer(job.lse), num_outputs, np.float32)
+    num_outputs = job.batch * job.num_queries * job.query_heads
     while True:
-        first = take_ticket(address + _NEXT_TASK) * BLOCK_QUERIES
+        first = take_ticket(address + _NEXT_TASK) * _MERGED_AT_ONCE
         if first >= num_outputs:
             return
-        for index in range(first, min(first + BLOCK_QUERIES, num_outputs)):
-            peak, total = LOWEST, 0.0
-            for chunk in range(job.num_chunks):
-                peak = max(peak, partials[chunk, index, -2])
-            output = partials[0, index]
-            for chunk in range(job.num_chunks):
-                partial = partials[chunk, index]
-                weight = np.float32(math.exp(partial[-2] - peak))
-                total += weight * partial[-1]
-                if chunk:
-                    for column in range(job.value_width):
-                        output[column] += weight * partial[column]
-                else:
-                    for column in range(job.value_width):
-                        output[column] *= weight
-            lse[index] = peak + math.log(total)
-            divisor = np.float32(total if total != 0 else 1.0)
-            if job.output_element == BFLOAT16:
-                for column in range(job.value_width):
-                    halves[index, column] = _as_bfloat16(output[column] / divisor)
-            else:
-                for column in range(job.value_width):
-                    floats[index, column] = output[column] / divisor
+        for index in range(first, min(first + _MERGED_AT_ONCE, num_outputs)):
+            merge(job, index)

@@ -10,14 +10,16 @@ import numpy as np
 from numba import carray
 
 from kvoffload.host_kernel import vectors as v
+from kvoffload.host_kernel import words as w
 from kvoffload.host_kernel.codegen import LANES, inlined
 from kvoffload.host_kernel.job import BFLOAT16, BLOCK_QUERIES, ELEMENT_BYTES, FLOAT16, FLOAT32, PANEL_QUERIES
-from kvoffload.host_kernel.packed import pack_query
+from kvoffload.host_kernel.panel import RUN_BYTES, RUN_WORDS
+from kvoffload.host_kernel.results import LOWEST, write_chunk
 from kvoffload.host_kernel.tile import Block, bits_below, ceil_div
 from kvoffload.host_kernel.vectors import as_pointer
 
-# A finite stand-in for the top score of no tokens: subtracting -inf from -inf would give NaN.
-LOWEST = float(np.finfo(np.float32).min)
+DIRECT, PAIRED, PACKED = range(3)
+"""The tile routines, each in the module of its name."""
 
 
 class Task(NamedTuple):
@@ -31,8 +33,7 @@ class Task(NamedTuple):
     first_head: int
     num_heads: int
     num_slots: int
-    is_packed: bool
-    """Whether it takes the `packed` tile routine, or the `direct` one."""
+    routine: int
 
 
 class State(NamedTuple):
@@ -62,16 +63,10 @@ def read_together(job: Any, span: Any, row: int, other: int) -> bool:
 
 
 @inlined
-def partial_results(job: Any) -> Any:
-    shape = (job.num_chunks, job.batch * job.num_queries * job.query_heads, job.value_width + 2)
-    return carray(as_pointer(job.partials), shape, np.float32)
-
-
-@inlined
 def row_state(job: Any, task: Task, memory: int, row: int) -> State:
-    """Lay out a row's part of the thread's `memory`. `job.size_scratch` must cover what this takes."""
+    """Lay out a row's part of the thread's `memory`. `plan` must allow for what this takes."""
     queries = memory + job.workspace_bytes + row % job.task_rows * job.row_bytes
-    multiple = PANEL_QUERIES if task.is_packed else BLOCK_QUERIES
+    multiple = BLOCK_QUERIES if task.routine == DIRECT else PANEL_QUERIES
     num_heads, num_slots = task.num_heads, ceil_div(task.num_slots, multiple) * multiple
     address = queries + num_heads * num_slots * job.query_bytes
     sums = carray(as_pointer(address), (num_heads, num_slots, job.sum_bytes // 4), np.float32)
@@ -98,18 +93,25 @@ def first_block(job: Any, state: State, head: int) -> Block:
 
 
 @inlined
-def _widen_query(job: Any, row: int, head: int, index: int, target: int) -> None:
-    """Write a query as `job.query_bytes` of float32, padded with zeros."""
-    offset = row * job.query_row_stride + head * job.query_head_stride + index * job.query_token_stride
-    source = (job.query + offset * ELEMENT_BYTES[job.query_element],)
-    for column in range(0, job.query_bytes // 4, LANES):
-        if job.query_element == BFLOAT16:
-            loaded = v.load(BFLOAT16, source, column, job.key_width - column)
+def _copy_query(operand: int, job: Any, routine: int, source: int, queries: int, slot: int) -> None:
+    """Write a query among a head's `queries` as its routine reads it, padded with zeros to whole vectors."""
+    target, run_stride = queries + slot * job.query_bytes, RUN_BYTES
+    if routine != DIRECT:
+        target += slot % PANEL_QUERIES * (RUN_BYTES - job.query_bytes)
+        run_stride *= PANEL_QUERIES
+    as_pairs = operand == BFLOAT16 and routine != DIRECT
+    for column in range(0, job.key_width, 2 * LANES if as_pairs else LANES):
+        rest = job.key_width - column
+        if as_pairs:
+            words = w.load(BFLOAT16, BFLOAT16, (source,), column, rest)
+        elif job.query_element == BFLOAT16:
+            words = v.load(BFLOAT16, (source,), column, rest)
         elif job.query_element == FLOAT16:
-            loaded = v.load(FLOAT16, source, column, job.key_width - column)
+            words = v.load(FLOAT16, (source,), column, rest)
         else:
-            loaded = v.load(FLOAT32, source, column, job.key_width - column)
-        v.store((target + 4 * column,), loaded)
+            words = v.load(FLOAT32, (source,), column, rest)
+        w.store_runs(target, run_stride, words)
+        target += LANES // RUN_WORDS * run_stride
 
 
 @inlined
@@ -120,7 +122,7 @@ def _output_index(job: Any, task: Task, state: State, head: int, slot: int) -> i
 
 
 @inlined
-def gather_queries(operand: int, job: Any, span: Any, task: Task, row: int, state: State, workspace: int) -> None:
+def gather_queries(operand: int, job: Any, span: Any, task: Task, row: int, state: State) -> None:
     """Gather the queries of every batch row that reads together with `row`, and start their softmax."""
     group = job.query_heads // job.kv_heads
     slots = state.slots
@@ -139,11 +141,10 @@ def gather_queries(operand: int, job: Any, span: Any, task: Task, row: int, stat
     for head in range(task.num_heads):
         for slot in range(len(slots)):
             block, query = slot // BLOCK_QUERIES, slot % BLOCK_QUERIES
-            target = state.queries + (head * len(slots) + slot) * job.query_bytes
             query_head = (task.first_head + head) * group + slots[slot, 2]
-            _widen_query(job, slots[slot, 0], query_head, slots[slot, 1], workspace if task.is_packed else target)
-            if task.is_packed:
-                pack_query(operand, job, workspace, target - query * job.query_bytes, query)
+            offset = slots[slot, 0] * job.query_row_stride + slots[slot, 1] * job.query_token_stride
+            source = job.query + (offset + query_head * job.query_head_stride) * ELEMENT_BYTES[job.query_element]
+            _copy_query(operand, job, task.routine, source, first_block(job, state, head).queries, slot)
             for column in range(state.sums.shape[2]):
                 state.sums[head, slot, column] = 0
             baseline = baselines[_output_index(job, task, state, head, slot)] if job.importance else np.float32(0)
@@ -174,19 +175,12 @@ def find_visible(job: Any, state: State, start: int, num_tokens: int) -> bool:
 
 @inlined
 def scatter_results(job: Any, task: Task, state: State) -> None:
-    """Copy the slots' sums, top scores and weights to the chunk's partial results."""
-    partials = partial_results(job)
+    """Hand the slots' sums, top scores and weights to `results`."""
     for head in range(task.num_heads):
         for slot in range(task.num_slots):
-            index, block, query = (
-                _output_index(job, task, state, head, slot),
-                slot // BLOCK_QUERIES,
-                slot % BLOCK_QUERIES,
-            )
-            partial = partials[task.chunk, index]
-            for column in range(job.value_width):
-                partial[column] = state.sums[head, slot, column]
+            block, query = slot // BLOCK_QUERIES, slot % BLOCK_QUERIES
             total = 0.0
             for lane in range(query, LANES, BLOCK_QUERIES):
                 total += state.softmax[head, block, 1, lane]
-            partial[-2], partial[-1] = state.softmax[head, block, 0, query], total
+            index, peak = _output_index(job, task, state, head, slot), state.softmax[head, block, 0, query]
+            write_chunk(job, task.chunk, index, state.sums[head, slot], peak, total)

@@ -8,9 +8,16 @@ import ctypes
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Protocol
 
 from device_maps.compat import torch_extension_path
+
+
+class EntryPoint(Protocol):
+    """A Numba `cfunc` of one address."""
+
+    address: int
+    ctypes: Callable[[int], None]
 
 
 @functools.cache
@@ -26,8 +33,8 @@ def _openmp_parallel() -> Callable[..., None] | None:
     return parallel
 
 
-def run_on_threads(function: Any, argument: int, num_threads: int) -> None:
-    """Call a Numba `cfunc` of one address on up to `num_threads` threads, without the GIL, and wait."""
+def run_on_threads(function: EntryPoint, argument: int, num_threads: int) -> None:
+    """Call `function` on up to `num_threads` threads, without the GIL, and wait."""
     if num_threads == 1:
         function.ctypes(argument)
     elif parallel := _openmp_parallel():

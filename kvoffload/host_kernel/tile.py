@@ -83,8 +83,8 @@ def advance(element: int, ahead: Lookahead) -> Lookahead:
         v.prefetch(address + offset + lead)
     address += step
     if address >= run_end:
-        address += stride - run_bytes
         run_end += stride
+        address = run_end - run_bytes
     return Lookahead(address, run_end, run_bytes, stride, step, lead)
 
 
@@ -113,14 +113,6 @@ def records_at(tile: Tile, token: int) -> Any:
 
 
 @inlined
-def store_scores(element: int, job: Any, tile: Tile, token: int, dots: Any, scores: int) -> None:
-    """Scale a block's dot products with `STEP` keys from `token` on, and write them among its `scores`."""
-    if element == INT8:
-        dots = dots * v.join_blocks(v.broadcast(records_at(tile, token), job.scales_offset))
-    v.store((scores + token * TOKEN_SCORE_BYTES,), dots)
-
-
-@inlined
 def _hide(tile: Tile, block: Block, scores: int) -> int:
     """Set the scores of hidden tokens to -inf. Returns the bits of the tokens that every query sees."""
     visible = carray(v.as_pointer(block.visible), BLOCK_QUERIES, np.int64)
@@ -145,12 +137,16 @@ def _note_importance(tile: Tile, block: Block, scores: int) -> None:
 
 
 @inlined
-def weigh(element: int, job: Any, tile: Tile, block: Block, scores: int) -> int:
+def weigh(element: int, operand: int, job: Any, tile: Tile, block: Block, scores: int) -> int:
     """Turn a block's scores into weights in place, and write its decays.
 
     Returns the bits of the tokens that every query of the block sees.
     """
     end = scores + tile.num_tokens * TOKEN_SCORE_BYTES
+    if element == INT8:
+        for token in range(0, tile.num_tokens, STEP):
+            address = scores + token * TOKEN_SCORE_BYTES
+            v.store((address,), read(address) * v.join_blocks(v.broadcast(records_at(tile, token), job.scales_offset)))
     if job.softcap:
         for address in range(scores, end, VECTOR_BYTES):
             v.store((address,), tanh(read(address) * v.fill(1 / job.softcap, 1)) * v.fill(job.softcap, 1))
@@ -166,12 +162,12 @@ def weigh(element: int, job: Any, tile: Tile, block: Block, scores: int) -> int:
     total = v.fill(0.0, 1)
     for token in range(0, tile.num_tokens, STEP):
         address = scores + token * TOKEN_SCORE_BYTES
-        weights = exp(read(address) - peak)
+        weights = exp(operand, read(address) - peak)
         total = total + weights
         if element == INT8:
             weights = weights * v.join_blocks(v.broadcast(records_at(tile, token), job.scales_offset + 4))
         v.store((address,), weights)
-    decay = exp(old_peak - peak)
+    decay = exp(operand, old_peak - peak)
     v.store((block.softmax,), peak)
     v.store((block.softmax + VECTOR_BYTES,), v.multiply_add(read(block.softmax + VECTOR_BYTES), decay, total))
     v.store((scores + DECAYS_OFFSET,), decay)

@@ -22,6 +22,7 @@ from kvoffload.host_kernel.codegen import (
     Typed,
     Vectors,
     call,
+    deal,
     fused,
     operation,
     pointer_to,
@@ -210,21 +211,8 @@ def sum_each(vectors: Any) -> Typed:
     """One vector whose lane `i` is the sum of the lanes of the `i`th of `LANES` vectors."""
 
     def emit(builder: Any, vectors: Any) -> Any:
-        while len(vectors) > 1:
-            # The first two rounds shuffle within 128 bits and the rest move whole 128 bits: both are cheap.
-            unit, span = (1, 4) if len(vectors) > LANES // 4 else (4, LANES)
-            even = [
-                source + base + lane
-                for base in range(0, LANES, span)
-                for source in (0, LANES)
-                for lane in range(span)
-                if lane // unit % 2 == 0
-            ]
-            odd = [lane + unit for lane in even]
-            vectors = [
-                builder.fadd(shuffle(builder, first, second, even), shuffle(builder, first, second, odd))
-                for first, second in zip(vectors[::2], vectors[1::2], strict=True)
-            ]
+        for level in range(LANES.bit_length() - 1):
+            vectors = list(map(builder.fadd, *deal(builder, vectors, level)))
         return vectors
 
     return Vectors(1), emit

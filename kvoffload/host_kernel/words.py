@@ -1,15 +1,26 @@
-"""SIMD operations on the 32-bit words of the `packed` routine. `Vectors` carry a pair of bfloat16 as a float's bits."""
+"""SIMD operations on the 32-bit words of `panel`. `Vectors` carry a pair of bfloat16 as a float's bits."""
 
 from typing import Any
 
 from llvmlite import ir
+from numba import types
 
-from kvoffload.host_kernel.codegen import FLOATS, I16, I32, INTS, LANES, Typed, Vectors, operation, pointer_to, shuffle
+from kvoffload.host_kernel.codegen import (
+    FLOATS,
+    I16,
+    I64,
+    INTS,
+    LANES,
+    Typed,
+    Vectors,
+    deal,
+    operation,
+    pointer_to,
+    shuffle,
+)
 from kvoffload.host_kernel.job import BFLOAT16, BLOCK_QUERIES, FLOAT32
 from kvoffload.host_kernel.vectors import load_stored, widen
 
-_RUN = LANES // BLOCK_QUERIES
-"""The words of one query in a vector."""
 _HALVES = ir.VectorType(I16, 2 * LANES)
 
 
@@ -34,33 +45,71 @@ def load(element: Any, operand: Any, addresses: Any, column: Any, num_columns: A
     return Vectors(addresses.count), emit
 
 
+def _transposed(builder: Any, vectors: list[Any]) -> list[Any]:
+    """The transpose of `LANES` vectors, or of each 128 bits of four vectors."""
+    for level in range(len(vectors).bit_length() - 1):
+        evens, odds = deal(builder, vectors, level)
+        vectors = evens + odds
+    return vectors
+
+
 @operation
-def repeat(addresses: Any, offset: Any) -> Typed:
-    """For each address, the run of words that lies `offset` bytes past it, once for each query of a block."""
-    run = ir.VectorType(I32, _RUN)
+def transpose(vectors: Any) -> Typed:
+    """Transpose `LANES` vectors."""
+    return vectors, _transposed
+
+
+@operation
+def as_scores(products: Any) -> Typed:
+    """From a strip for each query, the vectors of scores of each block in turn.
+
+    Lane `4 * i + j` of a product must be for token `j * LANES / 4 + i`, so that no lane leaves its 128 bits.
+    """
+
+    def emit(builder: Any, products: Any) -> Any:
+        blocks = [products[first : first + 2 * BLOCK_QUERIES] for first in range(0, LANES, 2 * BLOCK_QUERIES)]
+        return [vector for block in blocks for half in range(2) for vector in _transposed(builder, block[half::2])]
+
+    return products, emit
+
+
+@operation
+def repeat_run(addresses: Any, offset: Any) -> Typed:
+    """For each address, a vector filled with the run of four words that lies `offset` bytes past it."""
+    four = ir.VectorType(ir.FloatType(), 4)
 
     def emit(builder: Any, addresses: Any, offset: Any) -> Any:
-        runs = [builder.load(pointer_to(builder, address, offset, run), align=1) for address in addresses]
-        return [builder.bitcast(shuffle(builder, each, each, [*range(_RUN)] * BLOCK_QUERIES), FLOATS) for each in runs]
+        runs = [builder.load(pointer_to(builder, address, offset, four), align=1) for address in addresses]
+        return [shuffle(builder, run, run, [lane % 4 for lane in range(LANES)]) for run in runs]
 
     return Vectors(addresses.count), emit
 
 
 @operation
-def sum_runs(products: Any, token: Any, block: Any) -> Typed:
-    """From vectors `[token, 2 blocks]` of lanes `[query, word]`, one block's vector of lanes `[token, query]`."""
+def store_runs(address: Any, stride: Any, vector: Any) -> Typed:
+    """Write each run of four words of a single vector, `stride` bytes apart."""
 
-    def emit(builder: Any, products: Any, *_: Any) -> Any:
-        vectors = products[2 * token.literal_value + block.literal_value :: 2][:_RUN]
-        while len(vectors) > 1:
-            even, odd = range(0, 2 * LANES, 2), range(1, 2 * LANES, 2)
-            vectors = [
-                builder.fadd(shuffle(builder, first, second, even), shuffle(builder, first, second, odd))
-                for first, second in zip(vectors[::2], vectors[1::2], strict=True)
-            ]
-        return vectors
+    def emit(builder: Any, address: Any, stride: Any, vector: Any) -> None:
+        for index in range(LANES // 4):
+            run = shuffle(builder, vector[0], vector[0], range(4 * index, 4 * index + 4))
+            builder.store(run, pointer_to(builder, address, builder.mul(stride, I64(index)), run.type), align=4)
 
-    return Vectors(1), emit
+    return types.void, emit
+
+
+@operation
+def runs_as_scores(products: Any) -> Typed:
+    """From vectors `[8 tokens, 2 blocks]` of lanes `[query, word of a run]`, each block's two vectors of scores."""
+    by_token = [lane for token in range(4) for lane in range(token, LANES, 4)]
+
+    def sum_runs(builder: Any, vectors: list[Any]) -> Any:
+        for level in range(2):
+            vectors = list(map(builder.fadd, *deal(builder, vectors, level)))
+        return shuffle(builder, vectors[0], vectors[0], by_token)
+
+    return Vectors(4), lambda builder, products: [
+        sum_runs(builder, products[block::2][token : token + 4]) for block in range(2) for token in (0, 4)
+    ]
 
 
 @operation
@@ -81,7 +130,7 @@ def pair_tokens(weights: Any) -> Typed:
     """Round two vectors of floats `[token, query]` to one vector of bfloat16 `[pair of tokens, query, 2]`."""
     lanes = [
         2 * ((token + second) * BLOCK_QUERIES + query) + 1
-        for token in range(0, 2 * _RUN, 2)
+        for token in range(0, 2 * LANES // BLOCK_QUERIES, 2)
         for query in range(BLOCK_QUERIES)
         for second in range(2)
     ]

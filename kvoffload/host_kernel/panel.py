@@ -1,0 +1,96 @@
+"""What the `packed` and `paired` routines share. They take the queries a *panel* of two blocks at a time.
+
+Their products run on 32-bit *words* of one `operand` type: a float32, or a pair of bfloat16 that one instruction
+multiplies and adds. A pair holds neighbouring columns of a key or query, but neighbouring tokens of a value or weight.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import carray
+
+from kvoffload.host_kernel import vectors as v
+from kvoffload.host_kernel import words as w
+from kvoffload.host_kernel.codegen import LANES, inlined
+from kvoffload.host_kernel.job import BLOCK_QUERIES, ELEMENT_BYTES, FLOAT32, PANEL_QUERIES, SCORES_BYTES
+from kvoffload.host_kernel.tile import (
+    DECAYS_OFFSET,
+    TOKEN_SCORE_BYTES,
+    VECTOR_BYTES,
+    Block,
+    Tile,
+    add_unshared,
+    next_block,
+    weigh,
+)
+
+# A product keeps `LANES` accumulators: `ROWS` queries by a *strip* of two vectors.
+ROWS = LANES // 2
+ROW_BLOCKS = ROWS // BLOCK_QUERIES
+STRIP = 2 * LANES
+RUN_WORDS = 4
+"""A panel's queries are laid out `[run, query, word of the run]`."""
+RUN_BYTES = 4 * RUN_WORDS
+WEIGHTS_BYTES = 4 * SCORES_BYTES
+"""The start of the workspace: each block's scores, then each block's weights as pairs."""
+_EVEN_BITS = 0x5555_5555_5555_5555
+
+
+class Weights(NamedTuple):
+    """A panel's weights for one tile, as words `[block, word of tokens, query]`."""
+
+    address: int
+    starts: int
+    """The bits of the tokens that start a word which every query sees whole."""
+    shared: int
+    """The bits of all the tokens in those words."""
+
+
+@inlined
+def per_word(operand: int) -> int:
+    return 4 // ELEMENT_BYTES[operand]
+
+
+@inlined
+def sees_any(panel: Block) -> bool:
+    visible, seen = carray(v.as_pointer(panel.visible), PANEL_QUERIES, np.int64), 0
+    for query in range(PANEL_QUERIES):
+        seen |= visible[query]
+    return seen != 0
+
+
+@inlined
+def weigh_panel(element: int, operand: int, job: Any, tile: Tile, panel: Block, scores: int) -> Weights:
+    """Take both blocks through one step of the softmax."""
+    shared = -1
+    for half in range(2):
+        shared &= weigh(element, operand, job, tile, next_block(job, panel, half), scores + half * SCORES_BYTES)
+    if operand == FLOAT32:
+        return Weights(scores, shared, shared)
+    pairs, starts = scores + 2 * SCORES_BYTES, shared & (shared >> 1) & _EVEN_BITS
+    for offset in range(0, tile.num_tokens * TOKEN_SCORE_BYTES, 2 * VECTOR_BYTES):
+        for block in range(0, 2 * SCORES_BYTES, SCORES_BYTES):
+            both = v.load(FLOAT32, v.spaced(scores + block + offset, VECTOR_BYTES, 2), 0, LANES)
+            v.store((pairs + block + offset // 2,), w.pair_tokens(both))
+    return Weights(pairs, starts, starts | starts << 1)
+
+
+@inlined
+def row_addresses(address: int) -> Any:
+    """Where `ROWS` queries have their first score, weight or decay, given the address of the first block's."""
+    return v.grid(v.spaced(address, SCORES_BYTES, ROW_BLOCKS), 0, 4, BLOCK_QUERIES)
+
+
+@inlined
+def add_strip(job: Any, sums: int, scores: int, added: Any) -> None:
+    """Decay the strip at address `sums` for `ROWS` queries, whose scores are at `scores`, and add to it."""
+    targets = v.grid(v.spaced(sums, job.sum_bytes, ROWS), 0, VECTOR_BYTES, 2)
+    decays = v.broadcast(v.grid(row_addresses(scores), 0, 0, 2), DECAYS_OFFSET)
+    v.store(targets, v.multiply_add(v.load(FLOAT32, targets, 0, LANES), decays, added))
+
+
+@inlined
+def add_rest(element: int, job: Any, tile: Tile, panel: Block, scores: int, weights: Weights) -> None:
+    """Add the values that are not in `weights.shared`."""
+    for half in range(2):
+        add_unshared(element, job, tile, next_block(job, panel, half), scores + half * SCORES_BYTES, weights.shared)
