@@ -131,3 +131,14 @@ def test_the_accounts_cost_the_same_for_each_layer_however_many_there_are():
         return sum(calls) / count
 
     assert calls_per_layer(64) <= calls_per_layer(16)
+
+
+def test_state_that_cannot_be_offloaded_is_held_to_the_budget():
+    cpu, resolver = torch.device("cpu"), DeviceResolver(tiny_model().model)
+    state = {0: {cpu: 60_000}}
+    ledger = Ledger(Pool(), resolver, 61_226, lambda: state, 0)
+    ledger.check_other_state()
+    state[0][cpu] = 183_680
+    for _ in range(2):
+        with pytest.raises(BudgetError, match=r"needs 179\.4 KiB on cpu.*cannot be offloaded"):
+            ledger.check_other_state()
