@@ -23,7 +23,10 @@ def attend_resident(
     backends = backends_for(query, layout.value_width)
     if not records.dtype == query.dtype == backends.dtype:
         return None
-    keys, values = layout.halves(records.permute(1, 2, 0, 3))
+    by_head = records.permute(1, 2, 0, 3)
+    # One call is quicker than the two of `halves`.
+    widths = layout.key_width, layout.value_width
+    keys, values = layout.halves(by_head) if layout.value_in_key else by_head.split_with_sizes(widths, 3)
     is_long = tokens >= MIN_SPLIT_TOKENS
     if backends.flash and padding is None and (backends.is_nvidia or not is_long):
         return backends.flash(query.contiguous(), keys, values, scale=scale)[0].transpose(1, 2).contiguous()
