@@ -214,6 +214,15 @@ def test_samples_share_a_prompt_and_merge_on_threads():
     check(torch.randn(8, 8, 4, 64), [prompt, *tails], 64, position=786)
 
 
+@pytest.mark.parametrize("group", [8, 16])
+@pytest.mark.parametrize("slope", [-1.0, 0.01, 0.05, 4.0])
+def test_scores_that_keep_rising_or_falling(group, slope):
+    torch.set_num_threads(1)
+    records, query = make_records(512, 1, 1, 32, torch.bfloat16), torch.zeros(1, group, 1, 16).bfloat16()
+    records[:, 0, 0, 0], query[:, ::3, :, 0] = torch.arange(512) // 2, slope
+    check(query, [Piece(records, 0)], 16, position=511, scale=1.0)
+
+
 def test_scores_beyond_the_range_of_exp():
     # Small integers make the scores exact, so only the softmax is under test.
     records = torch.randint(-8, 9, (500, 1, 2, 32)).float()

@@ -4,6 +4,7 @@ Their products run on 32-bit *words* of one `operand` type: a float32, or a pair
 multiplies and adds. A pair holds neighbouring columns of a key or query, but neighbouring tokens of a value or weight.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,16 +12,19 @@ from numba import carray
 
 from kvoffload.host_kernel import vectors as v
 from kvoffload.host_kernel import words as w
-from kvoffload.host_kernel.codegen import LANES, inlined
+from kvoffload.host_kernel.codegen import LANES, inlined, only_for_bfloat16
 from kvoffload.host_kernel.job import BLOCK_QUERIES, ELEMENT_BYTES, FLOAT32, PANEL_QUERIES, SCORES_BYTES
 from kvoffload.host_kernel.tile import (
     DECAYS_OFFSET,
+    STEP,
     TOKEN_SCORE_BYTES,
     VECTOR_BYTES,
     Block,
     Tile,
     add_unshared,
+    bits_below,
     next_block,
+    read,
     weigh,
 )
 
@@ -33,6 +37,9 @@ RUN_WORDS = 4
 RUN_BYTES = 4 * RUN_WORDS
 WEIGHTS_BYTES = 4 * SCORES_BYTES
 """The start of the workspace: each block's scores, then each block's weights as pairs."""
+# The most that a lane's weights in one tile may add up to without a new top score. So a token that towers over the
+# others still gets the weight 1, which bfloat16 holds exactly.
+_STEADY_WEIGHT = 4.0
 _EVEN_BITS = 0x5555_5555_5555_5555
 
 
@@ -59,9 +66,42 @@ def sees_any(panel: Block) -> bool:
     return seen != 0
 
 
+@only_for_bfloat16
+def _weigh_steadily(element: int, operand: int, job: Any, tile: Tile, panel: Block, scores: int, failure: int) -> int:
+    """The usual step, in one pass: every query sees every token, and no score is much above its query's top so far.
+
+    Returns the bits of the tile's tokens; or, where the step is not such a one, `failure` with the state unchanged.
+    """
+    tokens, visible = bits_below(tile.num_tokens), carray(v.as_pointer(panel.visible), PANEL_QUERIES, np.int64)
+    for query in range(PANEL_QUERIES):
+        tokens &= visible[query]
+    if job.softcap or tile.importance or tile.num_tokens % (2 * STEP) or tokens != bits_below(tile.num_tokens):
+        return failure
+    log2_e, other = v.fill(1 / math.log(2), 2), next_block(job, panel, 1)
+    first_shift = v.fill(0.0, 2) - v.load(FLOAT32, (panel.softmax, panel.softmax), 0, LANES) * log2_e
+    second_shift = v.fill(0.0, 2) - v.load(FLOAT32, (other.softmax, other.softmax), 0, LANES) * log2_e
+    first_total = second_total = v.fill(0.0, 2)
+    for offset in range(0, tile.num_tokens * TOKEN_SCORE_BYTES, 2 * VECTOR_BYTES):
+        both, pairs = v.spaced(scores + offset, VECTOR_BYTES, 2), scores + 2 * SCORES_BYTES + offset // 2
+        first = w.power_of_two(v.multiply_add(v.load(FLOAT32, both, 0, LANES), log2_e, first_shift))
+        second = w.power_of_two(v.multiply_add(v.load(FLOAT32, both, SCORES_BYTES // 4, LANES), log2_e, second_shift))
+        first_total, second_total = first_total + first, second_total + second
+        v.store((pairs,), w.pair_tokens(first))
+        v.store((pairs + SCORES_BYTES,), w.pair_tokens(second))
+    if w.any_above(first_total, _STEADY_WEIGHT) or w.any_above(second_total, _STEADY_WEIGHT):
+        return failure
+    v.store((panel.softmax + VECTOR_BYTES,), read(panel.softmax + VECTOR_BYTES) + w.add_both(first_total))
+    v.store((other.softmax + VECTOR_BYTES,), read(other.softmax + VECTOR_BYTES) + w.add_both(second_total))
+    v.store(v.spaced(scores + DECAYS_OFFSET, SCORES_BYTES, 2), v.fill(1.0, 2))
+    return tokens
+
+
 @inlined
 def weigh_panel(element: int, operand: int, job: Any, tile: Tile, panel: Block, scores: int) -> Weights:
     """Take both blocks through one step of the softmax."""
+    tokens = _weigh_steadily(element, operand, job, tile, panel, scores, np.int64(0))
+    if tokens != 0:
+        return Weights(scores + 2 * SCORES_BYTES, tokens & _EVEN_BITS, tokens)
     shared = -1
     for half in range(2):
         shared &= weigh(element, operand, job, tile, next_block(job, panel, half), scores + half * SCORES_BYTES)

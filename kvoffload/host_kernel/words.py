@@ -1,5 +1,6 @@
 """SIMD operations on the 32-bit words of `panel`. `Vectors` carry a pair of bfloat16 as a float's bits."""
 
+import functools
 from typing import Any
 
 from llvmlite import ir
@@ -8,20 +9,26 @@ from numba import types
 from kvoffload.host_kernel.codegen import (
     FLOATS,
     I16,
+    I32,
     I64,
     INTS,
     LANES,
     Typed,
     Vectors,
+    call,
     deal,
+    fused,
     operation,
     pointer_to,
     shuffle,
+    splat,
 )
 from kvoffload.host_kernel.job import BFLOAT16, BLOCK_QUERIES, FLOAT32
 from kvoffload.host_kernel.vectors import load_stored, widen
 
 _HALVES = ir.VectorType(I16, 2 * LANES)
+# A minimax fit of `2**x` for `0 <= x < 1`, highest power first.
+_POWER_SERIES = (0.0134266886, 0.0522424672, 0.241280208, 0.693044844, 1.0)
 
 
 @operation
@@ -141,3 +148,38 @@ def pair_tokens(weights: Any) -> Typed:
         return [builder.bitcast(shuffle(builder, first, second, lanes), FLOATS)]
 
     return Vectors(1), emit
+
+
+@operation
+def power_of_two(vectors: Any) -> Typed:
+    """`2**x` within 3e-6, in six instructions of AVX-512."""
+    every_lane, usual_rounding, round_down = I16(-1), I32(4), I32(9)
+
+    def power(builder: Any, x: Any) -> Any:
+        fraction = call(
+            builder, "llvm.x86.avx512.mask.reduce.ps.512", FLOATS, x, round_down, x, every_lane, usual_rounding
+        )
+        series = FLOATS(_POWER_SERIES[0])
+        for coefficient in _POWER_SERIES[1:]:
+            series = fused(builder, series, fraction, FLOATS(coefficient))
+        return call(builder, "llvm.x86.avx512.mask.scalef.ps.512", FLOATS, series, x, x, every_lane, usual_rounding)
+
+    return vectors, lambda builder, vectors: [power(builder, x) for x in vectors]
+
+
+@operation
+def any_above(vectors: Any, limit: Any) -> Typed:
+    """Whether a lane exceeds a float64 `limit`. NaN does."""
+
+    def emit(builder: Any, vectors: Any, limit: Any) -> Any:
+        limits = splat(builder, builder.fptrunc(limit, ir.FloatType()))
+        above = functools.reduce(builder.or_, (builder.fcmp_unordered(">", vector, limits) for vector in vectors))
+        return builder.icmp_unsigned("!=", builder.bitcast(above, ir.IntType(LANES)), ir.IntType(LANES)(0))
+
+    return types.boolean, emit
+
+
+@operation
+def add_both(vectors: Any) -> Typed:
+    """The sum of two vectors."""
+    return Vectors(1), lambda builder, vectors: [builder.fadd(*vectors)]
