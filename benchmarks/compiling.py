@@ -21,7 +21,7 @@ class _ByLayer(Decoder):
     """Compiled as `kvoffload.generate` does it, which would not trust a cache that `fill` has filled."""
 
     def __call__(self) -> None:
-        with layers.by_layer(self.cache._contents, compile_config()):
+        with layers.by_layer(self.cache, compile_config()):
             super().__call__()
 
 

@@ -42,12 +42,13 @@ def _method_name(name: str) -> str:
 
 
 # torch's attention kernels that return a log-sum-exp.
-cpu_flash_attention = find(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu")
-flash_attention = find(torch.ops.aten, "_scaled_dot_product_flash_attention")
-efficient_attention = find(torch.ops.aten, "_scaled_dot_product_efficient_attention")
-cudnn_attention = find(torch.ops.aten, "_scaled_dot_product_cudnn_attention")
+cpu_flash_attention = find(torch, "_scaled_dot_product_flash_attention_for_cpu")
+flash_attention = find(torch, "_scaled_dot_product_flash_attention")
+efficient_attention = find(torch, "_scaled_dot_product_efficient_attention")
+cudnn_attention = find(torch, "_scaled_dot_product_cudnn_attention")
 flash_attention_forward = find(torch.ops.aten, "_flash_attention_forward")
 efficient_attention_forward = find(torch.ops.aten, "_efficient_attention_forward")
+choose_attention = find(torch, "_fused_sdp_choice")
 
 has_matrix_units: Callable[[], bool] = find(torch, "cpu._is_amx_tile_supported")
 torch_extension_path: str = find(torch, "_C.__file__")
@@ -92,6 +93,10 @@ class UsersCache:
 
 def model_from_config(model_class: type[PreTrainedModel]) -> Callable[..., PreTrainedModel]:
     return _from_config(model_class)
+
+
+def kept_in_fp32(model: PreTrainedModel) -> list[str]:
+    return list(find(model, "_keep_in_fp32_modules") or ())
 
 
 def runs_on_generic_kernels(model: nn.Module) -> bool:

@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 
 UNLIMITED = 1 << 62
-# A step of up to this many tokens is decoding, or the verification of a draft; a longer one is prefill.
-FEW_TOKENS = 16
 WINDOW_SLACK = 16
 """A sliding layer has room for this many tokens beyond its window, so that a short step is written in place."""
 HOST_SPARE_PARTS = 24

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from device_maps import compat
+
 META = torch.device("meta")
 
 
@@ -47,8 +49,8 @@ class DeviceResolver:
 def execution_devices(module: nn.Module) -> Iterator[torch.device]:
     """Where the parts of `module` compute, which for offloaded weights is not where they are kept."""
     for part in module.modules():
-        for weight in (weight for weight in part._parameters.values() if weight is not None):
-            hook = getattr(part, "_hf_hook", None)
+        for weight in (weight for weight in compat.own_parameters(part).values() if weight is not None):
+            hook = compat.accelerate_hook(part)
             device = weight.device if weight.device != META else getattr(hook, "execution_device", None)
             if device is not None:
                 yield torch.device("cuda", device) if isinstance(device, int) else torch.device(device)

@@ -1,8 +1,8 @@
 """Exact KV caching for transformers across GPUs, host memory and disk."""
 
 from device_maps.errors import BudgetError, KVOffloadError, UnsupportedModelError
-from kvoffload.adapter.caches import OffloadedCache, ResidentCache
-from kvoffload.generation.generate import generate
+from kvoffload.api.caches import OffloadedCache, ResidentCache
+from kvoffload.api.generate import generate
 
 __all__ = [
     "BudgetError",

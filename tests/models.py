@@ -12,6 +12,8 @@ import kvoffload
 from device_maps.resolver import decoder_layers, decoder_of
 
 VOCAB = 128
+AGAIN = 4
+"""The cached tokens that a call computes again, to see that the model has not changed."""
 _TINY = {
     "vocab_size": VOCAB,
     "hidden_size": 64,

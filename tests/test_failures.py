@@ -16,7 +16,18 @@ from transformers import DynamicCache
 import kvoffload
 from device_maps import memory
 from kvoffload import BudgetError, KVOffloadError, OffloadedCache, ResidentCache, UnsupportedModelError
-from tests.models import assert_close, assert_same, count_tokens, offloading, on_gpus, prompt, run, tiny_model, to_gpu
+from tests.models import (
+    AGAIN,
+    assert_close,
+    assert_same,
+    count_tokens,
+    offloading,
+    on_gpus,
+    prompt,
+    run,
+    tiny_model,
+    to_gpu,
+)
 
 TOKEN_BYTES = 4 * 2 * 32 * 4
 
@@ -116,13 +127,14 @@ def test_a_fault_at_any_layer_with_copies_in_flight(machine, family, count, erro
             outcomes.add("as it was")
         except KVOffloadError as refusal:
             outcomes.add("refused" if "reset()" in str(refusal) else str(refusal))
-    is_undone = error is not KeyboardInterrupt and (family == "llama" or (family, count) == ("gemma3_text", 1))
+    is_undone = family == "llama" or (family, count) == ("gemma3_text", 1)
     assert outcomes == {"as it was" if is_undone else "refused"}
 
 
 def test_a_cache_that_ctrl_c_left_half_written_is_not_saved_or_forked(tmp_path):
-    model = tiny_model()
+    model = tiny_model("qwen3_5_text")
     cache = ResidentCache(model)
+    model(prompt(9)["input_ids"], cache=cache)
 
     def interrupt(*args):
         raise KeyboardInterrupt
@@ -145,7 +157,7 @@ def test_ctrl_c_in_kvoffload_generate_keeps_what_was_read():
     with model.model.layers[1].register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
         run(offloading(model), inputs, cache=cache, prefill_chunk_size=25)
     assert_same(run(offloading(model), inputs, cache=cache), run(tiny_model().generate, inputs))
-    assert counts[3] == 50
+    assert counts[3] == 50 + AGAIN
 
 
 @pytest.mark.parametrize("has_own_cache", [False, True])
@@ -307,7 +319,7 @@ def test_a_fault_while_rows_are_reordered(monkeypatch):
     model = tiny_model()
     cache = ResidentCache(model)
     model(prompt(9, (0, 0))["input_ids"], cache=cache)
-    monkeypatch.setattr(cache.layers[2], "reorder_cache", lambda rows: 1 / 0)
+    monkeypatch.setattr(cache.layers[2].store, "select_rows", lambda rows: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         cache.reorder_cache(torch.tensor([1, 0]))
     with pytest.raises(KVOffloadError, match="reset"):

@@ -12,7 +12,7 @@ from transformers import (
 
 import kvoffload
 from kvoffload import OffloadedCache, ResidentCache, UnsupportedModelError
-from kvoffload.generation import chunks
+from kvoffload.hf import families
 from tests.models import assert_close, assert_same, count_tokens, offloading, on_gpus, prompt, run, tiny_model, to_gpu
 from tests.multimodal import seq2seq, vision_model, with_image
 from tests.sweep.compare import BLOCK, NOT_OFFLOADED, REFUSED, WHOLE, path_of, third_of_kv, verdict
@@ -38,7 +38,7 @@ def test_families_that_chunking_would_change(model_type):
     assert verdict(model_type).path in (BLOCK, WHOLE)
 
 
-@pytest.mark.parametrize("model_type", sorted(chunks._CONTINUES_ITS_STATE))
+@pytest.mark.parametrize("model_type", sorted(families.CONTINUES_ITS_STATE))
 def test_recurrent_families_that_are_chunked_stay_right(model_type):
     model, inputs = toy_model(model_type), prompt(40, (0, 7))
     expected, counts = run(model.generate, inputs, 3), count_tokens(model)

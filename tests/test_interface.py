@@ -11,7 +11,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, create_caus
 import device_maps
 import kvoffload
 from device_maps.sizes import parse_size, parse_sizes
-from kvoffload.adapter.mask import DeferredMask
+from kvoffload.hf.mask import DeferredMask
 from tests.models import prompt, run, tiny_model
 
 
@@ -27,7 +27,7 @@ def test_the_public_names_and_options():
     assert list(options(kvoffload.OffloadedCache.__init__).items())[2:] == list(
         {"budget": "auto", "decode": "auto", "offload_folder": None, "kv_dtype": None}.items()
     )
-    assert list(options(kvoffload.generate).items())[1:-1] == [("inputs", None), ("cache", None), ("budget", "auto")]
+    assert list(options(kvoffload.generate))[1:-1] == ["inputs", "args", "cache", "budget"]
     assert list(options(device_maps.plan))[1:] == [
         "tokens",
         "batch_size",

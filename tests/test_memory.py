@@ -20,6 +20,7 @@ from tests.models import (
     tiny_model,
     to_gpu,
 )
+from tests.sweep.toys import toy_model
 from tests.test_tiers import files_in
 
 TOKEN_BYTES = 4 * 2 * 32 * 4
@@ -246,3 +247,12 @@ def test_kv_goes_to_pageable_memory_and_then_to_disk(machine, tmp_path):
     assert cache.stats().disk_bytes
     cache.close()
     assert machine.host_bytes < 4096
+
+
+@pytest.mark.parametrize("way", ["generate", "kvoffload.generate"])
+def test_layers_that_are_not_offloaded_are_held_to_the_budget(way):
+    model = toy_model("deepseek_v32")
+    cache = OffloadedCache(model, budget=61_226)
+    with pytest.raises(BudgetError, match="cannot be offloaded"):
+        run(model.generate if way == "generate" else offloading(model), prompt(200), 2, cache=cache)
+    assert sum(cache.stats().device_bytes.values()) <= 61_226

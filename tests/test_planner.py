@@ -14,7 +14,6 @@ import device_maps
 import kvoffload
 from device_maps import Plan, footprint
 from kvoffload import BudgetError
-from kvoffload.adapter import stock
 from tests.models import assert_same, offloading, prompt, run, tiny_config, tiny_model, to_gpu
 from tests.simulator import Machine
 
@@ -143,7 +142,7 @@ def test_kv_by_layer_kind_is_what_the_model_caches(family):
     model = tiny_model(family)
     cache = kvoffload.ResidentCache(model)
     model(prompt(5)["input_ids"], cache=cache)
-    state = stock.other_state(cache.layers)
+    state = cache.sequence.state.bytes_by_layer() if cache.sequence.state else {}
     for index, (layer, predicted) in enumerate(zip(cache.layers, footprint.layer_caches(model.config, 4), strict=True)):
         assert predicted.token_bytes == (layer.store.token_bytes if hasattr(layer, "store") else 0)
         assert predicted.state_bytes == sum(state.get(index, {}).values())

@@ -12,8 +12,9 @@ from safetensors import safe_open
 from transformers import AutoModelForCausalLM
 
 from kvoffload import BudgetError, KVOffloadError, OffloadedCache, ResidentCache
-from kvoffload.adapter import saving
+from kvoffload.prefix import files
 from tests.models import (
+    AGAIN,
     as_prompt,
     assert_same,
     count_tokens,
@@ -52,10 +53,10 @@ def test_saved_from_gpus_and_loaded_on_other_devices(gpus, family, tmp_path):
     turn = followed_by(followed_by(inputs, as_prompt(answer)), prompt(9, (0, 0), seed=1))
     expected = run(reference.generate, turn, 3)
     for target, make in [(reference, ResidentCache), (model, lambda model: OffloadedCache(model, budget=70_000))]:
-        counts, loaded = count_tokens(target), make(target).load(path)
+        loaded = make(target).load(path)
         moved = {name: tensor.to(target.device) for name, tensor in turn.items()}
         assert_same(run(offloading(target), moved, 3, cache=loaded), expected)
-        assert counts[0] == 2 * 10
+        assert loaded.stats().computed_tokens in (10, 10 + AGAIN)
 
 
 def test_a_file_from_another_process_loads_onto_two_gpus_within_the_budget(machine, tmp_path):
@@ -72,29 +73,39 @@ cache.save(sys.argv[1])
     assert max(cache.stats().device_bytes.values()) <= 30_000
     assert [layer.device.index for layer in cache.layers] == [0, 0, 1, 1]
     assert_same(run(offloading(model), to_gpu(inputs), cache=cache), run(tiny_model().generate, inputs))
-    assert counts[0] == 5
+    assert counts[0] == 5 + AGAIN
 
 
 def test_the_safetensors_library_reads_the_file(tmp_path):
     cache = filled(tiny_model())
     cache.save(tmp_path / "kv")
     with safe_open(tmp_path / "kv", "pt") as file:
-        assert (file.metadata()["format"], file.metadata()["version"]) == ("kvoffload", "1")
+        assert (file.metadata()["format"], file.metadata()["version"]) == ("kvoffload", "2")
         assert torch.equal(file.get_tensor("token_ids"), prompt(60)["input_ids"])
         assert torch.equal(file.get_tensor("layers.2.records")[..., :16].permute(1, 2, 0, 3), cache.layers[2].keys)
     assert (tmp_path / "kv").stat().st_mode & 0o077 == 0
 
 
-@pytest.mark.parametrize("kv_dtype", [None, "int8"])
-def test_a_file_of_version_1_opens_whole(kv_dtype):
-    model = AutoModelForCausalLM.from_pretrained(FIXTURES / "model")
-    path = FIXTURES / f"version1-{kv_dtype or 'exact'}.safetensors"
-    with safe_open(path, "pt") as file:
-        inputs = as_prompt(torch.cat((file.get_tensor("token_ids"), torch.tensor([[5, 6]])), dim=1))
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("version1-*.safetensors")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("is_stock", [False, True])
+def test_a_file_of_version_1_opens_whole_and_is_reused(path, is_stock):
+    kind = path.stem.removeprefix("version1-")
+    model = AutoModelForCausalLM.from_pretrained(FIXTURES / ("model" if kind in ("exact", "int8") else kind))
+    inputs = as_prompt(torch.cat((files.saved_ids(path), torch.tensor([[5, 6]])), dim=1))
     expected, counts = run(model.generate, inputs, 1), count_tokens(model)
-    cache = OffloadedCache(model, kv_dtype=kv_dtype).load(path)
-    assert_same(run(offloading(model), inputs, 1, cache=cache), expected, 2e-2 if kv_dtype else 2e-4)
-    assert counts == [2]
+    cache = OffloadedCache(model, kv_dtype="int8" if kind == "int8" else None).load(path)
+    actual = run(model.generate if is_stock else offloading(model), inputs, 1, cache=cache)
+    assert_same(actual, expected, 2e-2 if kind == "int8" else 2e-4)
+    assert counts in ([2], [2 + AGAIN])
+
+
+def test_notes_and_ids_are_read_without_a_model(tmp_path):
+    cache = filled(tiny_model())
+    cache.crop(-59)
+    cache.save(tmp_path / "kv", notes={"title": "Log\n\x1b é"})
+    assert files.read_notes(tmp_path / "kv") == {"title": "Log\n\x1b é"}
+    assert torch.equal(files.saved_ids(tmp_path / "kv"), prompt(60)["input_ids"][:, :1])
+    assert ResidentCache(tiny_model()).load(tmp_path / "kv").get_seq_length() == 1
 
 
 def flipped(data, position):
@@ -104,6 +115,7 @@ def flipped(data, position):
 DAMAGE = {
     "empty": lambda data: b"",
     "text": lambda data: b"A shopping list, not a cache.",
+    "nested": lambda data: (200_000).to_bytes(8, "little") + b"[" * 200_000,
     "cut_in_the_header": lambda data: data[:100],
     "cut_in_the_data": lambda data: data[:-1000],
     "longer": lambda data: data + b"\0",
@@ -122,20 +134,20 @@ def test_a_bad_file_is_refused_and_the_cache_is_intact(fault, tmp_path, monkeypa
     source = OffloadedCache(other, kv_dtype="int8" if fault == "int8" else None)
     run(offloading(other), prompt(900 if fault == "too_long" else 80, seed=1), 1, cache=source)
     with monkeypatch.context() as patch:
-        patch.setattr(saving, "VERSION", 2 if fault == "newer" else 1)
+        patch.setattr(files, "VERSION", files.VERSION + (fault == "newer"))
         source.save(path)
     if fault in DAMAGE:
         path.write_bytes(DAMAGE[fault](path.read_bytes()))
     if fault == "missing":
         path.unlink()
-    causes = {"missing": "No such file", "newer": "version 2", "int8": "8-bit", "too_long": "900 tokens need"}
+    causes = {"missing": "No such file", "newer": "version 3", "int8": "8-bit", "too_long": "900 tokens need"}
     cache = OffloadedCache(model, budget=400_000)
     run(offloading(model), prompt(60), 1, cache=cache)
     with pytest.raises(KVOffloadError, match="damaged" if fault in DAMAGE else causes.get(fault, "another model")):
         cache.load(path)
     counts = count_tokens(model)
     assert_same(run(offloading(model), prompt(60), cache=cache), run(tiny_model().generate, prompt(60)))
-    assert counts[0] == 1
+    assert counts[0] == 1 + AGAIN
 
 
 @pytest.fixture

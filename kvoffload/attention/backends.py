@@ -56,7 +56,7 @@ def _ask(device: torch.device, dtype: torch.dtype, key_width: int, value_width: 
     with torch.cuda.device(device):  # torch answers for the current one.
         has_flash, has_efficient = cuda.can_use_flash_attention(params), cuda.can_use_efficient_attention(params)
         prefers_cudnn = cuda.can_use_cudnn_attention(params) and (
-            torch._fused_sdp_choice(keys, keys, values) == SDPBackend.CUDNN_ATTENTION.value
+            compat.choose_attention(keys, keys, values) == SDPBackend.CUDNN_ATTENTION.value
         )
     if dtype == torch.bfloat16 and not (has_flash or has_efficient):
         return _ask(device, torch.float32, key_width, value_width, *switches)  # fp16 could overflow.

@@ -10,28 +10,36 @@ import torch
 from torch import Tensor, nn
 from transformers import CompileConfig, PreTrainedModel
 
-from device_maps.resolver import decoder_layers, decoder_of
-from kvoffload.adapter import hooks
-from kvoffload.adapter.contents import Contents
-from kvoffload.adapter.layer import BlockLayer
-from kvoffload.adapter.mask import DeferredMask
-from kvoffload.generation.stages import without_hooks
+from device_maps import compat
+from kvoffload.cache.sequence import Sequence
+from kvoffload.hf.cache import BlockCache
+from kvoffload.hf.layer import BlockLayer
+from kvoffload.hf.mask import DeferredMask
+from kvoffload.hf.states import stand_ins
+from kvoffload.hf.wrappers import wrappers_of
 
 _COMPILED: "weakref.WeakKeyDictionary[PreTrainedModel, dict[str, Callable[..., Any]]]" = weakref.WeakKeyDictionary()
+_RUNNERS: "dict[Sequence, _Runner]" = {}
 
 
 @contextmanager
-def by_layer(contents: Contents, config: CompileConfig) -> Iterator[None]:
-    model, module_ids = contents.model, contents.traits.module_ids
-    layers = decoder_layers(decoder_of(model))
-    is_compileable = getattr(getattr(model, "hf_quantizer", None), "is_compileable", True)
-    if is_compileable and len(layers) == len(contents.layers):
-        hooks.route_layers(model, layers)
-        contents.run_layer = _Runner(contents, layers, config)
+def by_layer(cache: BlockCache, config: CompileConfig) -> Iterator[None]:
+    model, layers = cache.view.model, cache.view.layers
+    if getattr(getattr(model, "hf_quantizer", None), "is_compileable", True) and len(layers) == len(cache.layers):
+        for layer in layers:
+            wrappers_of(model).wrap(layer, compat.forward_inside_accelerate(layer), _forward_layer)
+        _RUNNERS[cache.sequence] = _Runner(cache, config)
     try:
         yield
     finally:
-        contents.run_layer, contents.traits.module_ids = None, module_ids
+        _RUNNERS.pop(cache.sequence, None)
+
+
+def _forward_layer(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    for argument in () if torch.compiler.is_compiling() else (kwargs.get("cache"), *args[1:]):
+        if isinstance(argument, BlockCache) and (runner := _RUNNERS.get(argument.sequence)):
+            return runner(layer, forward, argument, args, kwargs)
+    return forward(*args, **kwargs)
 
 
 class _OneLayer:
@@ -41,7 +49,7 @@ class _OneLayer:
         self.layer = layer
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        return self.layer.update(key_states, value_states)
+        return stand_ins(self.layer, key_states, value_states, None)
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return self.layer.get_seq_length()
@@ -52,9 +60,11 @@ def _forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 
 class _Runner:
-    def __init__(self, contents: Contents, layers: nn.ModuleList, config: CompileConfig) -> None:
-        self._model, self._config = contents.model, config
-        self._cached = dict(zip(layers, contents.layers, strict=True))
+    """Calls each decoder layer, compiled where that is possible."""
+
+    def __init__(self, cache: BlockCache, config: CompileConfig) -> None:
+        self._model, self._config = cache.view.model, config
+        self._cached = dict(zip(cache.view.layers, cache.layers, strict=True))
         self._calls: dict[nn.Module, tuple[Callable[..., Any], nn.Module, _OneLayer] | None] = {}
         self._first: nn.Module | None = None
 
@@ -70,7 +80,7 @@ class _Runner:
             torch.compiler.cudagraph_mark_step_begin()
         for mask in (*args, *kwargs.values()):
             if isinstance(mask, DeferredMask) and mask.padding is not None:
-                torch._dynamo.maybe_mark_dynamic(mask.padding, 1)
+                compat.maybe_mark_dynamic(mask.padding, 1)
         args = tuple(stand_in if value is cache else value for value in args)
         return function(module, args, {name: stand_in if value is cache else value for name, value in kwargs.items()})
 
@@ -82,8 +92,7 @@ class _Runner:
         if layer not in self._calls:
             is_loaded = not any(weight.is_meta for weight in layer.parameters())
             function = self._function(f"{cached.device} {cached.sliding_window} {self._config}")
-            module = without_hooks(layer)
-            cached.traits.module_ids |= frozenset(map(id, module.modules()))
+            module = compat.replica_of(layer) if any(map(compat.accelerate_hook, layer.modules())) else layer
             self._calls[layer] = (function, module, _OneLayer(cached)) if is_loaded else None
         return self._calls[layer]
 

@@ -1,162 +1,265 @@
-"""Takes over the decoder's first call in a generation: reuses a prefix, and feeds the rest in chunks.
+"""The decoder's first call in a generation: reuses a prefix, and feeds the rest in chunks."""
 
-`generate` is shown an empty cache, so every decoding mode prepares the whole prompt as it always does, images
-merged and positions computed. This hook then leaves only the last tokens for the call that it interrupted.
-"""
-
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import logging
+import zlib
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers.generation import GenerationConfig, GenerationMode
+from torch import Tensor
+from transformers.utils import ModelOutput
 from transformers.utils.logging import tqdm
 
-from device_maps.resolver import decoder_of
-from kvoffload.adapter.cache import BlockCache
-from kvoffload.adapter.hooks import cache_in
-from kvoffload.generation import chunks, stages
+from device_maps import compat
+from device_maps.errors import KVOffloadError
+from device_maps.footprint import SMALLEST_CHUNK, chunk_tokens
+from device_maps.memory import free_bytes
+from kvoffload.cache.sequence import Kind, PassEnded, Step
+from kvoffload.generation import reuse
+from kvoffload.generation.opening import Opening
 from kvoffload.generation.prompt import Prompt
-from kvoffload.generation.reuse import Reuse
+from kvoffload.generation.reuse import Forward, Prefix, Reuse, WitnessSpan
 from kvoffload.generation.rope import VaryingRope
 from kvoffload.generation.schedule import Chunk, Phase, cut_before, schedule
-from kvoffload.store.transcript import common_lengths
+from kvoffload.hf import families
+from kvoffload.pipeline.ranks import ranks_of
+from kvoffload.prefix import probe
+from kvoffload.prefix.transcript import SAME_KV, Mark, common_lengths
 
+_logger = logging.getLogger("kvoffload")
 # Fewer shared tokens than this do not repay a forward pass of their own.
 _MIN_SHARED = 16
 # The most new tokens to set room aside for: answers often end long before `max_new_tokens`.
 _EXPECTED_ANSWER = 512
-# Without `logits_to_keep`, a model gives no sign of how many draft tokens a step verifies.
-_LONGEST_DRAFT = 256
 _PROGRESS = {"desc": "Reading the prompt", "unit": "token", "delay": 1.0, "leave": False}
+_JOINED_OUTPUTS = ("last_hidden_state", "logits", "hidden_states")
+
+
+class _Stale(Exception):
+    """The cached tokens did not come out the same again."""
 
 
 class Prefill:
-    def __init__(
-        self, cache: BlockCache, config: GenerationConfig, generate_kwargs: dict[str, Any], length: int, remembers: bool
-    ) -> None:
-        self._cache, self._contents, self._steps = cache, cache._contents, cache._steps
-        model = self._contents.model
-        self._decoder = decoder_of(model)
-        self._rope = VaryingRope(self._decoder)
-        # PEFT hands these to its layers by hooks, out of our sight, so equal tokens need not have equal KV.
-        self._rows_differ = generate_kwargs.get("adapter_names") is not None
-        self._reuse = Reuse(self._contents, self._rope) if remembers and not self._rows_differ else None
-        self._chunk_size = config.prefill_chunk_size
-        self._final_length = length + (config.max_new_tokens or 1) - 1
-        drafts = (
-            config.get_generation_mode(generate_kwargs.get("assistant_model")) == GenerationMode.ASSISTED_GENERATION
-        )
-        self._min_last = _LONGEST_DRAFT if drafts and not model._supports_logits_to_keep() else 1
-        self._logits_to_keep = 0
-        self._is_feeding = False
+    """Plans the passes over one prompt, and runs them.
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        contents = self._contents
-        with ExitStack() as hooks:
-            hooks.enter_context(contents.model.register_forward_pre_hook(self._before_model, with_kwargs=True))
-            if self._decoder is not contents.model:
-                hooks.enter_context(self._decoder.register_forward_pre_hook(self._before_decoder, with_kwargs=True))
-            hooks.enter_context(stages.overlapped(self._decoder))
-            contents.traits.appears_empty = True
-            try:
-                yield
-            finally:
-                contents.traits.appears_empty = False
-                contents.expect(0, 0)
-                contents.forget_after(int(contents.length))
-                for layer in contents.recording_layers:  # Sliding layers would otherwise grow in later calls.
-                    layer.record_past = False
+    Everything that can refuse the prompt comes first, so that a refusal leaves the cache as it was.
+    """
 
-    def _is_ours(self, kwargs: dict[str, Any] | None) -> bool:
-        return not torch.compiler.is_compiling() and cache_in(kwargs) is self._cache and not self._is_feeding
+    def __init__(self, opening: Opening, forward: Forward, prompt: Prompt) -> None:
+        self._opening, self._cache, self._request, self._forward = opening, opening.cache, opening.request, forward
+        self._view, self._sequence = opening.view, opening.sequence
+        self._ranks, self._rope = ranks_of(self._view.model), VaryingRope(self._view)
+        self._num_given = prompt.end - prompt.start
+        self._prompt = prompt = self._whole(prompt)
+        self._wants_none = self._sequence.step is not None and self._sequence.step.only_fills
+        self._wants_all = not self._wants_none and (not opening.num_outputs or self._wants("output_hidden_states"))
+        self._obstacle = self._why_one_pass()
+        self._uncuttable = prompt.uncuttable()
+        # The last chunk gives the outputs, unless those of all chunks are joined.
+        in_last = 1 if self._wants_all or self._wants_none else min(opening.num_outputs, self._num_given)
+        self._last_start = prompt.start if self._obstacle else cut_before(prompt.end - in_last, self._uncuttable)
+        self._marks = self._read_marks()
+        self._phases = self._shared_phases()
 
-    def _before_model(self, model: nn.Module, args: Any, kwargs: Any = None) -> None:
-        if self._is_ours(kwargs):
-            self._logits_to_keep = kwargs.get("logits_to_keep", 0)
-            traits = self._contents.traits
-            if traits.appears_empty and self._contents.transcript is None:  # Some models bypass the other hook.
-                traits.appears_empty = False
-                self._contents.rewind(0)
-                self._steps.checkpoint()
-                traits.appears_empty = True
-
-    def _before_decoder(self, decoder: nn.Module, args: Any, kwargs: Any = None) -> Any:
-        if not self._is_ours(kwargs):
-            return None
-        if position := int(self._contents.length):
-            if self._reuse is not None:
-                self._reuse.note_step(position, Prompt(decoder, args, kwargs))
-            return None
-        self._contents.traits.appears_empty = False
-        prompt = Prompt(decoder, args, kwargs)
-        at_most = max(prompt.length, self._final_length)
-        self._contents.expect(min(at_most, prompt.length + _EXPECTED_ANSWER), at_most)
-        if not (prompt.is_divisible() and isinstance(self._logits_to_keep, int)):
-            self._contents.rewind(0)
-            return None
-        self._is_feeding = True
+    def run(self) -> Any:
+        prompt, cache = self._prompt, self._cache
+        self._check_last_token_sees_a_key()
+        size = self._chunk_size()
+        finder = Reuse(cache, self._forward, prompt, self._rope) if cache.options.remembers else None
+        prefix, had_tokens = self._prefix(finder), self._sequence.length > 0
         try:
-            return (), self._feed(prompt)
+            self._check_room()
+            self._opening.is_pending = False
+            try:
+                return self._feed(prefix, size, finder)
+            except _Stale:
+                return self._feed(reuse.lost(prefix.length), size, finder)
         finally:
-            self._is_feeding = False
+            if had_tokens and not self._request.is_managed:  # Stock `generate` has no end at which to do this.
+                self._sequence.ledger.expect(0)
 
-    def _feed(self, prompt: Prompt) -> dict[str, Any]:
-        """Fills the cache with all but the last chunk, and returns the arguments for that one."""
-        uncuttable, last_position = prompt.uncuttable(), prompt.last_position()
-        last_start = cut_before(prompt.length - max(self._logits_to_keep, self._min_last), uncuttable)
-        if not chunks.can_continue(self._contents):
-            last_start = 0
-        shares_rows = (
-            prompt.batch_size > 1 and last_start >= _MIN_SHARED and not (prompt.has_overlay or self._rows_differ)
-        )
-        marks = prompt.marks() if shares_rows or self._reuse is not None else None
-        phases = _shared_phases(marks[:, :last_start]) if shares_rows and marks is not None else []
-        phases.append(Phase(prompt.length, list(range(prompt.batch_size))))
+    def _whole(self, prompt: Prompt) -> Prompt:
+        """New ids alone become the whole prompt again, so that a cache that has gone stale can be computed afresh."""
+        transcript = self._cache.transcript
+        is_known = transcript.length >= prompt.start > 0 and transcript.handmade_from is None
+        if not is_known or self._opening.sources or prompt.arguments.get("output_attentions"):
+            return prompt
+        earlier = transcript.marks[:, : prompt.start]
+        return prompt.after(earlier.repeat_interleave(max(1, prompt.batch_size // len(earlier)), dim=0)) or prompt
 
-        # `sources` says which of the cache's rows each row of the batch continues.
-        sources: list[int] = []
-        start = 0
-        if self._reuse is not None and marks is not None:
-            start, sources = self._reuse.match(marks, last_position, last_start, uncuttable)
-        self._contents.rewind(start)
-        num_rows = len(phases[-2].rows) if len(phases) > 1 and phases[-2].end == last_start else prompt.batch_size
-        size = self._chunk_size or chunks.chunk_size(self._contents, num_rows, prompt.length)
-        *early, last = schedule(phases, start, last_start, size, uncuttable)
+    def _wants(self, output: str) -> bool:
+        wanted = self._prompt.arguments.get(output)
+        return bool(getattr(self._view.config, output, False) if wanted is None else wanted)
 
-        def prepare(chunk: Chunk) -> dict[str, Any]:
-            nonlocal sources
-            rows = chunk.phase.rows
-            if chunk.start:
-                self._contents.select_rows([sources[row] for row in rows])
-            sources = [rows.index(leader) for leader in chunk.phase.leaders]
-            if self._reuse is not None and marks is not None:
-                self._reuse.note_prompt(marks if len(rows) == len(marks) else marks[rows], last_position)
-            self._steps.checkpoint()
-            return prompt.part(chunk.start, chunk.end, rows, self._cache)
+    def _why_one_pass(self) -> str | None:
+        if reason := families.why_not_continued(self._view.model, has_state=self._cache.has_state):
+            return reason
+        for output in ("output_attentions", "output_router_logits"):
+            if self._wants(output):
+                return f"{output} is set"
+        if self._wants_all and self._prompt.arguments.get("return_dict") is False:
+            return "return_dict=False"
+        return self._prompt.obstacle
 
-        if early:
-            with (
-                self._rope.reaching(last_position),
-                tqdm(total=prompt.length, initial=start, **_PROGRESS) as progress,
-            ):
-                for chunk in early:
-                    arguments = prepare(chunk)
-                    with self._contents.stopping_when_filled():
-                        self._decoder(**arguments)
-                    for layer in self._contents.recording_layers:  # No draft is in these chunks.
-                        layer.crop(0)
+    def _read_marks(self) -> Tensor | None:
+        prompt, names = self._prompt, self._request.row_names
+        if prompt.obstacle or not (self._cache.options.remembers or prompt.batch_size > 1):
+            return None
+        marks = prompt.marks().cpu()
+        if names and not prompt.start:
+            salts = torch.tensor([zlib.crc32(name.encode()) for name in names], device="cpu")
+            marks[:, 0, Mark.CONTENT] += salts.repeat_interleave(len(marks) // len(salts))
+        return marks
+
+    def _shared_phases(self) -> list[Phase]:
+        """One row for the prefix that all rows have, then one for each set of equal rows, such as beams, then all."""
+        prompt, length = self._prompt, self._last_start
+        phases = [Phase(prompt.end, list(range(prompt.batch_size)))]
+        may_share = self._request.is_managed and not (self._request.row_names or self._wants_all or prompt.start)
+        if self._marks is None or not (may_share and len(self._marks) > 1 and prompt.can_share_rows):
+            return phases
+        marks, seen = self._marks[:, :length, SAME_KV], dict[bytes, int]()
+        leaders = [seen.setdefault(row.numpy().tobytes(), index) for index, row in enumerate(marks)]
+        if length >= _MIN_SHARED and len(seen) < len(marks):
+            phases.insert(0, Phase(length, leaders))
+        if _MIN_SHARED <= (common := int(common_lengths(marks, marks[0]).min())) < length:
+            phases.insert(0, Phase(common, [0] * len(marks)))
+        return phases
+
+    def _check_last_token_sees_a_key(self) -> None:
+        """Eager attention spreads a query that sees nothing over every key, so its output is not reproducible."""
+        padding, end = self._prompt.padding, self._prompt.end
+        if padding is not None and compat.attention_name(self._view.model) == "eager":
+            window = min(store.window or end for store in self._sequence.stores) if self._sequence.stores else end
+            if not padding[:, max(0, end - window) : end].any(dim=1).all():
+                raise ValueError(
+                    f"A row ends with {min(window, end):,} or more tokens of padding, so its last token attends to "
+                    "nothing. Pad on the left: set the tokenizer's padding_side='left'."
+                )
+
+    def _chunk_size(self) -> int:
+        """As many tokens as keep the activations within the memory that the cache leaves, and within its budget."""
+        prompt, request, ledger = self._prompt, self._request, self._sequence.ledger
+        length = prompt.end - prompt.start
+        if self._obstacle and (request.chunk_size or length) < length:
+            raise ValueError(f"This prompt needs one pass, as {self._obstacle}. Leave out prefill_chunk_size.")
+        if self._obstacle and length > SMALLEST_CHUNK and (request.is_managed or self._sequence.length > prompt.start):
+            _logger.warning(f"Reading {length:,} tokens in one pass and without reuse, as {self._obstacle}.")
+        if request.chunk_size or self._obstacle or not request.is_managed or length <= SMALLEST_CHUNK:
+            return request.chunk_size or length
+        phases = self._phases
+        num_rows = len(phases[-2].rows) if len(phases) > 1 and phases[-2].end == self._last_start else prompt.batch_size
+        devices = set(map(ledger.resolver.best_guess, range(len(self._cache.layers))))
+        rooms = [(free_bytes(device), ledger.given(device)) for device in devices] * self._ranks.num_stages
+        on_gpu = any(device.type != "cpu" for device in devices)
+        return self._ranks.least(chunk_tokens(rooms, self._view.activation_bytes, length, num_rows, on_gpu=on_gpu))
+
+    def _prefix(self, finder: Reuse | None) -> Prefix:
+        prompt = self._prompt
+        if prompt.start:
+            if finder is not None:
+                finder.check_continuation()
+            rows = self._opening.sources or range(self._sequence.batch_size)
+            if prompt.batch_size % len(rows):
+                raise KVOffloadError(
+                    f"The cache holds a batch of {len(rows)} and was given a batch of {prompt.batch_size}. Call "
+                    "reset() first, or batch_select_indices() to change its rows."
+                )
+            # Beams and samples of a row are neighbours.
+            return Prefix(prompt.start, tuple(row for row in rows for _ in range(prompt.batch_size // len(rows))))
+        if finder is None or self._marks is None:
+            return Prefix()
+        most = min(self._last_start, prompt.end - self._num_given) if self._wants_all else self._last_start
+        holds_as_many = self._cache.has_state and self._sequence.length == prompt.end
+        if self._wants_none and (holds_as_many or not self._obstacle):
+            most = prompt.end
+        return finder.find(self._marks, most, self._uncuttable)
+
+    def _check_room(self) -> None:
+        prompt, request, sequence = self._prompt, self._request, self._sequence
+        # Stock `generate` is often given a `max_new_tokens` that no answer will reach.
+        at_most = max(prompt.end, self._opening.prompt_end + request.new_tokens - 1 if request.is_managed else 0)
+        sequence.check_room(at_most)
+        if request.is_managed:
+            sequence.ledger.expect(min(at_most, prompt.end + _EXPECTED_ANSWER))
+        elif not sequence.length:  # There is nothing to lose, and the layers check each pass.
+            return
+        ends = [(prompt.start, max(1, sequence.batch_size))] if prompt.start else []
+        ends += [(phase.end, len(phase.rows)) for phase in self._phases[:-1]] + [(at_most, prompt.batch_size)]
+        starts = [0, *(end for end, _ in ends)]
+        sequence.ledger.check_fits([(end - start, rows) for start, (end, rows) in zip(starts, ends, strict=False)])
+
+    def _feed(self, prefix: Prefix, size: int, finder: Reuse | None) -> Any:
+        prompt, cache, sequence = self._prompt, self._cache, self._sequence
+        marks, first = None if finder is None else self._marks, prefix.length - prefix.overlap
+        sequence.rewind(prefix.length)
+        span = None if marks is None or prefix.length else reuse.witness_span(cache, prompt, marks, size)
+        # A witness, and repeated tokens with the first new one, must each be in one pass.
+        cuts = self._uncuttable | set(range(span.start + 1, span.end) if span else range(first + 1, prefix.length + 1))
+        phases = [phase for phase in self._phases if phase.end > prefix.length]
+        chunks = schedule(phases, first, cut_before(self._last_start, cuts), size, cuts)
+        cache.count_call(first, prompt.end - first)
+        sources, outputs = list(prefix.sources), list[Any]()
+        if not chunks:
+            sequence.select_rows(sources)
+        with ExitStack() as stack:
+            progress = None
+            if len(chunks) > 1:
+                stack.enter_context(self._rope.reaching(prompt.last_position()))
+                progress = stack.enter_context(tqdm(total=prompt.end, initial=first, **_PROGRESS))
+            for chunk in chunks:
+                rows, stored = chunk.phase.rows, max(chunk.start, prefix.length)
+                if stored:
+                    sequence.select_rows([sources[row] for row in rows])
+                sources = [rows.index(leader) for leader in chunk.phase.leaders]
+                if finder is not None and marks is not None:
+                    cache.transcript.note(stored, marks[rows, stored - prompt.start : chunk.end - prompt.start])
+                    cache.transcript.context = cache.transcript.context or finder.context
+                output = self._run_chunk(chunk, stored - chunk.start, span)
+                outputs = [*outputs, output] if self._wants_all else [output]
+                if stored > chunk.start:
+                    self._check_repeated(chunk.start, stored, rows)
+                sequence.keep()
+                if progress is not None:
                     progress.update(chunk.end - chunk.start)
-        return prepare(last)
+        if self._wants_none or outputs[-1] is None:  # Nobody reads the output, or another rank gives it.
+            raise PassEnded
+        return _joined(outputs, self._num_given) if self._wants_all else outputs[-1]
+
+    def _run_chunk(self, chunk: Chunk, repeated: int, span: WitnessSpan | None) -> Any:
+        prompt, cache, rows, tokens = self._prompt, self._cache, chunk.phase.rows, range(chunk.start, chunk.end)
+        is_last, output = chunk.end == prompt.end, None
+        span = span if span is not None and span.start in tokens else None
+        is_read = span is not None or self._wants_all or (is_last and not self._wants_none)
+        step = Step(Kind.for_tokens(len(tokens) - repeated), only_fills=not is_read, repeated=repeated)
+        with suppress(PassEnded), ExitStack() as stack:
+            stack.enter_context(self._sequence.running(step))
+            if span is not None:
+                stack.enter_context(reuse.witnessing(cache, prompt, span, tokens, rows, chunk.phase.leaders[span.row]))
+            arguments = prompt.arguments if prompt.obstacle else prompt.part(chunk.start, chunk.end, rows, cache)
+            output = self._forward(**arguments | {"cache": cache})
+        if not is_last and cache.is_recording:  # No draft is in this chunk.
+            self._sequence.crop(0)
+        return output
+
+    def _check_repeated(self, start: int, end: int, rows: list[int]) -> None:
+        assert self._marks is not None
+        stored, again = probe.stored_and_repeated(self._cache.take_repeated(), start)
+        is_text = self._marks[rows, start:end, Mark.ROLE] % 2 == 1
+        dtype = torch.bfloat16 if self._cache.options.int8 else self._view.compute_dtype  # They round about alike.
+        if not self._ranks.least(probe.agree(stored, again, dtype, is_text)):
+            raise _Stale
 
 
-def _shared_phases(marks: Tensor) -> list[Phase]:
-    """One row for the prefix that all rows have, then one for each set of equal rows, such as beams."""
-    batch_size, length, _ = marks.shape
-    seen: dict[bytes, int] = {}
-    leaders = [seen.setdefault(row.numpy().tobytes(), index) for index, row in enumerate(marks)]
-    common = int(common_lengths(marks, marks[0]).min())
-    phases = [Phase(common, [0] * batch_size)] if _MIN_SHARED <= common < length else []
-    return [*phases, Phase(length, leaders)] if len(seen) < batch_size else phases
+def _joined(outputs: list[Any], count: int) -> Any:
+    """The last chunk's output, with the states of the last `count` tokens of all chunks."""
+    last = outputs[-1]
+    for name in _JOINED_OUTPUTS if isinstance(last, ModelOutput) else ():
+        if isinstance(last.get(name), Tensor):
+            last[name] = torch.cat([output[name] for output in outputs], dim=1)[:, -count:]
+        elif last.get(name) is not None:
+            by_layer = zip(*(output[name] for output in outputs), strict=True)
+            last[name] = tuple(
+                None if parts[0] is None else torch.cat(parts, -2)[..., -count:, :] for parts in by_layer
+            )
+    return last

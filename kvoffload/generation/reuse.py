@@ -1,65 +1,172 @@
-"""Keeps a cache's transcript during a generation, and finds the prefix that a new prompt can reuse."""
+"""Finds the prefix that a new prompt can reuse, and keeps the transcript that later prompts will need."""
 
-from collections.abc import Container
+import logging
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import DynamicCache
 
-from device_maps.resolver import decoder_of
-from kvoffload.adapter.cache import BlockCache
-from kvoffload.adapter.contents import Contents
-from kvoffload.adapter.fingerprint import model_fingerprint, state_fingerprint
-from kvoffload.adapter.stage import least
+from device_maps.errors import KVOffloadError
+from kvoffload.cache.sequence import FEW_TOKENS, PassEnded
 from kvoffload.generation.prompt import Prompt
 from kvoffload.generation.rope import VaryingRope
 from kvoffload.generation.schedule import cut_before
-from kvoffload.store.transcript import Transcript
+from kvoffload.hf.cache import BlockCache
+from kvoffload.pipeline.ranks import ranks_of
+from kvoffload.prefix import probe
+from kvoffload.prefix.fingerprint import UNREPEATABLE, Context, context_of
+from kvoffload.prefix.transcript import SAME_KV, Mark, Witness
+
+Forward = Callable[..., Any]
+"""The decoder's own forward method."""
+
+_logger = logging.getLogger("kvoffload")
+# Computing this many matching tokens again is worth a warning.
+_NOTICEABLE_TOKENS = 256
+_CHANGED = "the model, its adapters or its settings have changed"
+
+
+class Prefix(NamedTuple):
+    """Cached tokens that a prompt goes on from."""
+
+    length: int = 0
+    sources: tuple[int, ...] = ()
+    """The cached row that each row of the prompt goes on from."""
+    overlap: int = 0
+    """How many of the last of them are computed again, and must come out the same."""
+
+
+class WitnessSpan(NamedTuple):
+    row: int
+    start: int
+    end: int
 
 
 class Reuse:
-    def __init__(self, contents: Contents, rope: VaryingRope) -> None:
-        self._contents = contents
-        self._rope = rope
-        self._fingerprint = model_fingerprint(contents.model) + state_fingerprint(contents.model)
-        self._step: list[Tensor] = []
-        """The marks of the groups of rows that have taken the present step."""
+    """Compares one prompt, and the model as it is now, with what a cache holds."""
 
-    def match(
-        self, marks: Tensor, last_position: Tensor, most: int, uncuttable: Container[int]
-    ) -> tuple[int, list[int]]:
-        """How many tokens of every row are cached, at most `most`, and the cached row that has them."""
-        contents, transcript = self._contents, self._contents.transcript
-        matches = [(0, 0)]
-        if transcript is not None and transcript.context == self.context(last_position):
-            matches = list(map(transcript.best_match, marks))
-        length = least(contents.model, cut_before(min(most, *(length for length, _ in matches)), uncuttable))
-        return (length, [row for _, row in matches]) if least(contents.model, contents.can_rewind(length)) else (0, [])
+    def __init__(self, cache: BlockCache, forward: Forward, prompt: Prompt, rope: VaryingRope) -> None:
+        self._cache, self._forward, self._prompt, self._rope = cache, forward, prompt, rope
+        self._ranks = ranks_of(cache.view.model)
+        self.context = _context(cache, prompt, rope) if prompt.end > FEW_TOKENS else None
 
-    def note_prompt(self, marks: Tensor, last_position: Tensor) -> None:
-        """Notes the rows' whole prompts ahead of their KV. What is not computed in the end must be forgotten."""
-        context = self.context(last_position)
-        self._contents.transcript = None if context is None else Transcript(marks, context)
+    def find(self, marks: Tensor, most: int, uncuttable: Container[int]) -> Prefix:
+        """The longest prefix of the whole prompt, of at most `most` tokens, that can be trusted."""
+        sequence, transcript, ranks = self._cache.sequence, self._cache.transcript, self._ranks
+        common, sources = transcript.best_matches(marks[..., SAME_KV], SAME_KV)
+        limits = (most, sequence.length, transcript.handmade_from)
+        common = cut_before(ranks.least(min(common, *(limit for limit in limits if limit is not None))), uncuttable)
+        if not common:
+            return Prefix()
+        is_same = self.context is not None and transcript.context == self.context
+        if not ranks.least(is_same and self.context.regime is not None):  # type: ignore[union-attr]
+            is_rope = self.context is not None and transcript.context == self.context._replace(regime=None)
+            return lost(common, "RoPE's frequencies vary with the length" if is_rope else _CHANGED)
+        if can_overlap(self._cache):
+            start = cut_before(common - probe.OVERLAP_TOKENS, uncuttable)
+            return (
+                Prefix(common, tuple(sources), common - start if common < self._prompt.end else 0)
+                if start
+                else Prefix()
+            )
+        if not ranks.least(sequence.can_rewind(common)):
+            return lost(common, "its sliding or recurrent layers cannot go back to where the prompts part")
+        return Prefix(common, tuple(sources)) if self._witness_agrees() else lost(common, _CHANGED)
 
-    def note_step(self, position: int, step: Prompt) -> None:
-        transcript = self._contents.transcript
-        if transcript is None or transcript.length != position or not step.is_divisible(position):
-            return
-        self._step.append(step.marks(position))
-        if sum(map(len, self._step)) == len(transcript.marks):
-            if transcript.context == self.context(step.last_position(position)):
-                self._contents.transcript = transcript.extended(torch.cat(self._step))
-            self._step = []
+    def check_continuation(self) -> None:
+        """Refuses to go on from KV of another model, where the prompt is not there to compute it again."""
+        transcript = self._cache.transcript
+        if transcript.handmade_from is None:
+            is_same = transcript.context is None or transcript.context == self.context
+            if not (self._ranks.least(is_same) and self._witness_agrees()):
+                raise KVOffloadError(
+                    f"This call goes on from the cache, but {_CHANGED} since that was filled. Pass the whole "
+                    "prompt, with all its images, or call reset()."
+                )
 
-    def context(self, last_position: Tensor | int) -> str | None:
-        regime = self._rope.regime(last_position)
-        return None if regime is None else self._fingerprint + regime
+    def _witness_agrees(self) -> bool:
+        view, witness, device = self._cache.view, self._cache.transcript.witness, self._prompt.tokens.device
+        if not self._ranks.least(witness is not None) or witness is None:
+            return True
+        arguments = self._prompt.settings() | {name: tensor.to(device) for name, tensor in witness.inputs.items()}
+        arguments |= {"cache": DynamicCache(config=view.model.config)}
+        count = arguments["input_ids" if "input_ids" in witness.inputs else "inputs_embeds"].shape[1]
+        with (
+            self._rope.reaching(self._prompt.last_position()),
+            probe.watching(_own_layers(self._cache), (1, count), 0, slice(None)) as outputs,
+            suppress(PassEnded, ValueError),  # PEFT refuses one row where it was given adapters for several.
+        ):
+            self._forward(**arguments | ({"logits_to_keep": 1} if "logits_to_keep" in arguments else {}))
+        # A model may compute only the last tokens in its last layers, so either list can be the shorter.
+        shared = min(len(outputs), len(witness.outputs)) if outputs else len(witness.outputs)
+        return bool(self._ranks.least(probe.agree(witness.outputs[:shared], outputs[:shared], view.compute_dtype)))
 
 
-def holds(cache: BlockCache, ids: Tensor) -> bool:
-    """Whether `cache` has the KV of exactly these token ids on every rank, for the model as it is now."""
-    contents, transcript = cache._contents, cache._contents.transcript
-    is_held = False
-    if transcript is not None and torch.equal(transcript.marks[..., 0], ids.cpu()):  # The rest reads every weight.
-        reuse = Reuse(contents, VaryingRope(decoder_of(contents.model)))
-        is_held = transcript.context == reuse.context(ids.shape[1] - 1)
-    return bool(least(contents.model, is_held))
+def lost(length: int, reason: str = _CHANGED) -> Prefix:
+    if length >= _NOTICEABLE_TOKENS:
+        _logger.warning(f"The cache holds the prompt's first {length:,} tokens, but computes them again: {reason}.")
+    return Prefix()
+
+
+def can_overlap(cache: BlockCache) -> bool:
+    """Whether the last tokens can always be computed again and compared."""
+    return not (cache.has_state or any(cache.is_sliding))
+
+
+def witness_span(cache: BlockCache, prompt: Prompt, marks: Tensor, most: int) -> WitnessSpan | None:
+    """The first few tokens of the row that starts first, if this cache needs a witness and they are plain text.
+
+    With embeddings it does too, since a later call may go on from the cache without them.
+    """
+    if can_overlap(cache) and prompt.tokens.ndim == 2:
+        return None
+    marks = marks.cpu()
+    start, row = (int(each) for each in (marks[..., Mark.ROLE] % 2 == 0).cumprod(dim=1).sum(dim=1).min(dim=0))
+    first = marks[row, start : start + min(most, probe.WITNESS_TOKENS)]
+    placeholders = torch.tensor(cache.view.placeholders, dtype=torch.long, device="cpu")
+    count = int(((first[:, Mark.ROLE] == 1) & ~torch.isin(first[:, Mark.ID], placeholders)).cumprod(dim=0).sum())
+    return WitnessSpan(row, start, start + count) if count else None
+
+
+@contextmanager
+def witnessing(
+    cache: BlockCache, prompt: Prompt, span: WitnessSpan, tokens: range, rows: list[int], leader: int
+) -> Iterator[None]:
+    """Around the pass over `tokens` of `rows` that holds `span`. Of equal rows, only `leader` is computed."""
+    within = slice(span.start - tokens.start, span.end - tokens.start)
+    with probe.watching(_own_layers(cache), (len(rows), len(tokens)), rows.index(leader), within) as outputs:
+        try:
+            yield
+        finally:  # A pass that fails is undone, and its witness with it.
+            inputs = prompt.tokens_of(span.start, span.end, [span.row])
+            if outputs:
+                on_cpu = {name: tensor.detach().to("cpu", copy=True) for name, tensor in inputs.items()}
+                cache.transcript.witness = Witness(span.end, on_cpu, [output.cpu() for output in outputs])
+
+
+def run_noted(cache: BlockCache, forward: Forward, prompt: Prompt) -> Any:
+    """Runs a pass that goes on from whatever the cache holds, and notes its tokens."""
+    transcript = cache.transcript
+    if prompt.obstacle or prompt.start > transcript.length:
+        return forward(**prompt.arguments)
+    transcript.note(prompt.start, marks := prompt.marks())
+    # Decoding steps are too frequent to look at the model each time.
+    if prompt.end - prompt.start > FEW_TOKENS or prompt.start <= FEW_TOKENS < prompt.end:
+        context = _context(cache, prompt, VaryingRope(cache.view))
+        transcript.context = context if transcript.context in (None, context) else UNREPEATABLE
+    if prompt.start or not (span := witness_span(cache, prompt, marks, prompt.end)):
+        return forward(**prompt.arguments)
+    with witnessing(cache, prompt, span, range(prompt.end), list(range(prompt.batch_size)), span.row):
+        return forward(**prompt.arguments)
+
+
+def _own_layers(cache: BlockCache) -> list[nn.Module]:
+    layers = list(cache.view.layers)
+    return [layers[index] for index in cache.options.own_layers or range(len(layers))]
+
+
+def _context(cache: BlockCache, prompt: Prompt, rope: VaryingRope) -> Context:
+    return context_of(cache.view.model, rope.regime(prompt.last_position))

@@ -1,22 +1,28 @@
 """Rotary embeddings whose frequencies depend on the length: every chunk must use the whole prompt's."""
 
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kvoffload.adapter.fingerprint import has_varying_rope
+from kvoffload.hf.model import ModelView
+from kvoffload.prefix.fingerprint import has_varying_rope
+from kvoffload.prefix.probe import in_this_thread
 
 
 class VaryingRope:
-    def __init__(self, decoder: nn.Module) -> None:
-        self._modules: list[Any] = [module for module in decoder.modules() if has_varying_rope(module)]
+    """The model's rotary embeddings of that kind. Most models have none."""
 
-    def regime(self, last_position: Tensor | int) -> str | None:
+    def __init__(self, view: ModelView) -> None:
+        parameters = str(getattr(view.config, "rope_parameters", ""))
+        may_vary = "dynamic" in parameters or "longrope" in parameters
+        self._modules: list[Any] = list(filter(has_varying_rope, view.decoder.modules())) if may_vary else []
+
+    def regime(self, find_last_position: Callable[[], Tensor]) -> str | None:
         """Equal for two calls at which the frequencies are; `None` where they depend on earlier calls too."""
+        last_position = int(find_last_position()) if self._modules else 0
         regimes = []
         for module in self._modules:
             parameters = module.config.rope_parameters
@@ -30,10 +36,7 @@ class VaryingRope:
     @contextmanager
     def reaching(self, last_position: Tensor) -> Iterator[None]:
         """Shows the modules one more position, the prompt's last, in this thread's calls."""
-        thread = threading.get_ident()
-
-        def is_ours() -> bool:
-            return not torch.compiler.is_compiling() and threading.get_ident() == thread
+        is_ours = in_this_thread()
 
         def extended(positions: Tensor) -> Tensor:
             return torch.cat((positions, last_position.to(positions).expand(*positions.shape[:-1], 1)), dim=-1)

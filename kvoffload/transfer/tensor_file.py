@@ -4,6 +4,7 @@ The safetensors library needs every tensor in memory to write a file, and maps t
 """
 
 import json
+import mmap
 import os
 import tempfile
 import zlib
@@ -24,8 +25,10 @@ _DTYPES = {
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "I64": torch.int64,
+    "I32": torch.int32,
     "I8": torch.int8,
     "U8": torch.uint8,
+    "BOOL": torch.bool,
 }
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _CHECKSUM_BYTES = 4
@@ -41,7 +44,12 @@ class Entry(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Entry":
-        return cls(tuple(tensor.shape), tensor.dtype, [tensor.cpu()])
+        # A copy, since torch calls a tensor of one element contiguous whatever its strides.
+        return cls(
+            tuple(tensor.shape),
+            tensor.dtype,
+            [torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)],
+        )
 
 
 def write(path: Path, entries: dict[str, Entry], metadata: dict[str, str]) -> None:
@@ -60,7 +68,7 @@ def write(path: Path, entries: dict[str, Entry], metadata: dict[str, str]) -> No
     def contents() -> Iterator[bytes | memoryview]:
         yield len(encoded).to_bytes(8, "little") + encoded
         for entry in entries.values():
-            yield from (bytes_of(part.contiguous()) for part in entry.parts)
+            yield from (bytes_of(part.contiguous()) for part in entry.parts if part.numel())
 
     try:
         descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".partial")
@@ -82,13 +90,17 @@ def _checksum(descriptor: int, size: int) -> bytes:
     """The CRC-32 of the CRC-32s of each MiB, which threads can compute at the speed of a fast disk."""
 
     def of_part(start: int) -> bytes:
-        return zlib.crc32(os.pread(descriptor, min(_PART_BYTES, size - start), start)).to_bytes(4, "little")
+        # Mapped, since Windows has no read that takes an offset.
+        with mmap.mmap(descriptor, min(_PART_BYTES, size - start), access=mmap.ACCESS_READ, offset=start) as part:
+            return zlib.crc32(part).to_bytes(4, "little")
 
     with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as threads:
         return zlib.crc32(b"".join(threads.map(of_part, range(0, size, _PART_BYTES)))).to_bytes(4, "little")
 
 
 class TensorFile:
+    """An open file's header, from which entries are read one at a time."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._size = os.fstat(file.fileno()).st_size
@@ -97,13 +109,16 @@ class TensorFile:
         try:
             self._header = json.loads(file.read(min(header_bytes, _MAX_HEADER_BYTES)))
             self.metadata: dict[str, str] = dict(self._header.pop("__metadata__", {}))
-        except (ValueError, TypeError, AttributeError) as error:
+        except (ValueError, TypeError, AttributeError, RecursionError) as error:
             raise KVOffloadError(
                 f"{file.name} is not a saved cache, or is truncated or damaged: it has no safetensors header."
             ) from error
 
     def __contains__(self, name: str) -> bool:
         return name in self._header
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._header)
 
     def verify(self) -> None:
         """Checks every byte, the header's included, so that nothing after this needs to doubt the file."""

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, DistributedConfig, LogitsProcesso
 
 from kvoffload import KVOffloadError, OffloadedCache, ResidentCache
 from tests.models import (
+    AGAIN,
     as_prompt,
     assert_close,
     assert_same,
@@ -45,12 +46,12 @@ def matches(whole, model, inputs, new_tokens=8, cache=None, **options):
 
 def family(folder, name):
     whole, model = models(folder, name)
-    cache, inputs = ResidentCache(model), prompt(40, BATCH)
+    cache, inputs = ResidentCache(model), prompt(40, BATCH, seed=2)  # With seed 0, two of Bamba's logits tie.
     first = matches(whole, model, inputs, cache=cache)
     assert cache.get_seq_length() == cache.stats().tokens == 47
     second = followed_by(inputs, as_prompt(first.sequences[:, 40:]))
     matches(whole, model, followed_by(second, prompt(20, (0,) * 5, seed=1)), cache=cache)
-    assert cache.get_seq_length() == 75
+    assert (cache.get_seq_length(), cache.stats().reused_tokens >= 47 - AGAIN) == (75, True)
     assert_same(run(model.generate, inputs, cache=OffloadedCache(model)), first)
     assert_close(model(inputs["input_ids"], cache=ResidentCache(model)).logits, whole(inputs["input_ids"]).logits)
 
@@ -65,7 +66,7 @@ def holds_its_own_layers_and_reuses_them(folder):
     cache.save(folder / f"kv{rank}")
     counts, loaded = count_tokens(model), ResidentCache(model).load(folder / f"kv{rank}")
     matches(whole, model, followed_by(as_prompt(first.sequences), prompt(5, seed=1)), 1, cache=loaded)
-    assert counts == [6]
+    assert counts == [6 + AGAIN]
     if rank == 0:
         loaded.reset()  # The ranks must notice that one of them has lost the prefix.
     matches(whole, model, as_prompt(first.sequences), cache=loaded)

@@ -7,6 +7,7 @@ import torch
 from transformers import Cache
 
 from kvoffload import OffloadedCache, ResidentCache, UnsupportedModelError
+from kvoffload.hf import families
 from tests.models import assert_same, offloading, prompt, run, to_gpu
 from tests.simulator import Machine
 from tests.sweep.toys import toy_model
@@ -77,7 +78,8 @@ def _path(model, inputs, expected):
     path, budget = path_of(resident), third_of_kv(resident)
     with Machine(num_gpus=1), torch.no_grad():
         cache = OffloadedCache(model.cuda(), budget=budget)
-        actual = run(offloading(model), to_gpu(inputs), _NEW_TOKENS, cache=cache, prefill_chunk_size=17)
+        size = None if families.why_not_continued(model, has_state=cache.has_state) else 17
+        actual = run(offloading(model), to_gpu(inputs), _NEW_TOKENS, cache=cache, prefill_chunk_size=size)
         assert_same(actual, expected)
         assert path_of(cache) == path
         assert path == NOT_OFFLOADED or cache.stats().host_bytes

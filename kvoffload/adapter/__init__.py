@@ -1,1 +1,0 @@
-"""All knowledge of transformers' contract: the caches, their layers, masks, attention and compilation."""

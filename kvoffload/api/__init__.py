@@ -1,0 +1,1 @@
+"""The public names. They check their arguments, and put the other packages together."""

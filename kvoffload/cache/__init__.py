@@ -1,0 +1,1 @@
+"""One sequence's layers and lengths: steps, rollback, rewinding and forking."""

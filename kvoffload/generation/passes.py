@@ -1,0 +1,115 @@
+"""The wrappers of a model's forward pass: they declare each step, and tell the transcript its tokens."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from device_maps.errors import KVOffloadError
+from kvoffload.cache.sequence import FEW_TOKENS, Kind, Step
+from kvoffload.generation import reuse
+from kvoffload.generation.opening import Opening, restore_position_offset
+from kvoffload.generation.prefill import Prefill
+from kvoffload.generation.prompt import Prompt
+from kvoffload.hf.cache import BlockCache, own_cache
+from kvoffload.transfer.link import is_capturing
+
+
+def forward_model(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Makes the pass one step, which is undone if it fails."""
+    if torch.compiler.is_compiling() or (cache := _cache_in(args, kwargs)) is None:
+        return forward(*args, **kwargs)
+    cache.view.check_owns(model)
+    sequence, arguments = cache.sequence, _by_name(model, args, kwargs) if args else kwargs
+    if sequence.lead and is_capturing(sequence.lead.device):
+        return forward(*args, **kwargs)  # Nothing runs now, and no length can be read.
+    prefix = "decoder_" if cache.view.model.config.is_encoder_decoder else ""
+    ids = arguments.get(f"{prefix}input_ids")
+    tokens = arguments.get(f"{prefix}inputs_embeds") if ids is None else ids
+    count = tokens.shape[1] if tokens is not None and tokens.ndim > 1 else 1
+    kind = Kind.DECODE if count <= FEW_TOKENS else Kind.VERIFY if cache.is_recording else Kind.PREFILL
+    opening = cache if isinstance(cache, Opening) and cache.is_pending else None
+    with sequence.running(Step(kind, ids=ids) if sequence.step is None else sequence.step._replace(ids=ids)):
+        if tokens is not None and tokens.ndim > 1 and not prefix:
+            _check_tokens(cache, tokens, arguments.get("position_ids"), opening is not None)
+        if opening is None:
+            if arguments.get("position_ids") is None:
+                restore_position_offset(cache, sequence.length)
+            if kind is not Kind.PREFILL or reuse.can_overlap(cache) or not sequence.length:
+                return forward(*args, **kwargs)
+            try:  # Sliding and recurrent layers could not take the pass back if a later layer found no room.
+                sequence.ledger.check_fits([(sequence.length + count, sequence.batch_size)])
+                return forward(*args, **kwargs)
+            finally:
+                sequence.ledger.expect(0)
+        opening.see_model_call(kwargs)
+        output = forward(*args, **kwargs)
+        if isinstance(output, dict) and isinstance(output.get("cache"), Opening):
+            output["cache"] = opening.cache
+        return output
+
+
+def forward_decoder(decoder: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Here images are merged and positions are known, so this is where prompts are compared and cut."""
+    if torch.compiler.is_compiling() or (cache := _cache_in(args, kwargs)) is None:
+        return forward(*args, **kwargs)
+    sequence, step = cache.sequence, cache.sequence.step
+    if step is None:
+        if sequence.lead and is_capturing(sequence.lead.device):
+            return forward(*args, **kwargs)
+        return forward_model(decoder, functools.partial(forward_decoder, decoder, forward), *args, **kwargs)
+    opening = cache if isinstance(cache, Opening) and cache.is_pending else None
+    if opening is None and (step.rows is not None or not cache.options.remembers):
+        return forward(*args, **kwargs)
+    arguments = _by_name(decoder, args, kwargs) if args else kwargs
+    if "past_key_values" in arguments:
+        arguments["cache"] = arguments.pop("past_key_values")
+    if arguments.get("input_ids") is None and arguments.get("inputs_embeds") is None:
+        return forward(**arguments)
+    if opening is not None:
+        return Prefill(opening, forward, Prompt(arguments, opening.start, step.ids)).run()
+    return reuse.run_noted(cache, forward, Prompt(arguments, sequence.length, step.ids))
+
+
+def check_not_empty(prompt: Tensor) -> None:
+    if not prompt.numel():
+        raise ValueError(f"The prompt is empty: its shape is {tuple(prompt.shape)}.")
+
+
+def _cache_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> BlockCache | None:
+    cache = kwargs.get("cache", kwargs.get("past_key_values"))
+    if cache is None and len(args) > 1:
+        return next(filter(None, map(own_cache, args)), None)
+    return cache if isinstance(cache, BlockCache) else own_cache(cache)
+
+
+def _by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(_parameter_names(type(module).forward), args, strict=False)) | kwargs
+
+
+@functools.cache
+def _parameter_names(forward: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]
+
+
+def _check_tokens(cache: BlockCache, tokens: Tensor, positions: Tensor | None, is_opening: bool) -> None:
+    """Refuses before any layer has run, since recurrent state could not be put back."""
+    if not tokens.numel():
+        check_not_empty(tokens)
+    sequence, limit = cache.sequence, cache.view.num_positions
+    if sequence.state and not is_opening and 0 < sequence.batch_size != len(tokens):
+        raise KVOffloadError(
+            f"The cache holds a batch of {sequence.batch_size} and was given a batch of {len(tokens)}. Call "
+            "reset() first, or batch_repeat_interleave() or batch_select_indices() to change its rows."
+        )
+    # Past the table a GPU would hit a device assert, which ends every later use of it.
+    if limit and (needed := cache.get_seq_length() + tokens.shape[1]) > limit:
+        needed = needed if positions is None else int(positions.max()) + 1
+        if needed > limit:
+            raise ValueError(
+                f"The sequence reaches {needed:,} tokens, but this model has embeddings for {limit:,} positions. "
+                "Shorten the prompt, or ask for fewer new tokens."
+            )

@@ -1,0 +1,225 @@
+"""A sequence and its transcript as a file. docs/reuse.md describes the format."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from device_maps.errors import KVOffloadError
+from kvoffload.cache.sequence import Sequence
+from kvoffload.prefix.fingerprint import UNREPEATABLE, context_of, weights_digest
+from kvoffload.prefix.probe import on_host
+from kvoffload.prefix.transcript import Mark, Transcript, Witness
+from kvoffload.records import BLOCK_BYTES, Layout, Piece, runs_of
+from kvoffload.store.store import Store
+from kvoffload.transfer import tensor_file
+from kvoffload.transfer.link import send
+from kvoffload.transfer.tensor_file import Entry, TensorFile
+
+FORMAT = "kvoffload"
+VERSION = 2
+_MARKS = ("token_ids", "token_roles", "token_positions", "token_given_ids", "token_last_axis")
+_RECORDS = ("quantized", "records")
+_DIGEST_LENGTH = 64
+
+
+class Saveable(NamedTuple):
+    """The parts of a cache that a file describes."""
+
+    model: PreTrainedModel
+    sequence: Sequence
+    transcript: Transcript
+    windows: list[int | None]
+    """Of every layer, also those that have no store."""
+    is_int8: bool
+
+
+def save(cache: Saveable, path: Path, notes: Mapping[str, str]) -> None:
+    sequence = cache.sequence
+    entries = {name: Entry.of(state) for name, state in sequence.state.tensors().items()} if sequence.state else {}
+    layouts = {}
+    for store in sequence.stores + sequence.cross_stores:
+        store.catch_up()
+        if store.length:
+            entries |= _record_entries(store)
+            layout = store.layout
+            dtypes = [str(dtype).removeprefix("torch.") for dtype in (layout.key_dtype, layout.value_dtype)]
+            layouts[store.index] = [store.length, layout.key_width, layout.value_width, *dtypes]
+    metadata = {
+        "format": FORMAT,
+        "version": str(VERSION),
+        "model": weights_digest(cache.model, VERSION),
+        "model_type": cache.model.config.model_type,
+        "tokens": str(sequence.length),
+        "layers": json.dumps(layouts),
+        "windows": json.dumps(cache.windows),
+        "notes": json.dumps(dict(notes)),
+    }
+    _add_transcript(cache, entries, metadata)
+    tensor_file.write(path, entries, metadata)
+
+
+def load(cache: Saveable, path: Path) -> None:
+    """Everything that can be wrong with the file, or with the room for it, is found before the cache is touched."""
+    sequence = cache.sequence
+    with _opened(path) as file:
+        _check_belongs(cache, file, path)
+        tokens, layers = int(file.metadata["tokens"]), _layers_in(sequence, file)
+        state = {name: file.describe(name) for name in file if ".conv." in name or ".recurrent." in name}
+        transcript = _read_transcript(cache.model, file)
+        sequence.check_room(tokens)
+        try:
+            if layers or state:
+                _check_fits(sequence, tokens, layers, state)
+            sequence.rewind(0)
+            try:
+                if sequence.state and state:
+                    sequence.state.fill({name: file.read(name) for name in state}, tokens)
+                _fill(sequence, file, tokens, layers)
+                cache.transcript.take(transcript)
+            except BaseException:
+                sequence.reset()
+                raise
+        finally:
+            sequence.ledger.expect(0)
+
+
+def read_notes(path: Path) -> dict[str, str]:
+    with _opened(path) as file:
+        return json.loads(file.metadata.get("notes", "{}"))
+
+
+def saved_ids(path: Path) -> Tensor | None:
+    """The token ids that the file records, `[rows, tokens]`."""
+    with _opened(path) as file:
+        name = next((name for name in (_MARKS[Mark.ID], _MARKS[Mark.CONTENT]) if name in file), None)
+        return None if name is None else file.read(name)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[TensorFile]:
+    try:
+        with path.open("rb") as opened:
+            file = TensorFile(opened)
+            if file.metadata.get("format") != FORMAT:
+                raise KVOffloadError(
+                    f"{path} is not a saved cache, or is damaged: its header does not name the format."
+                )
+            if (version := file.metadata.get("version", "")) not in map(str, range(1, VERSION + 1)):
+                raise KVOffloadError(
+                    f"{path} has format version {version}, and this release reads up to {VERSION}. Upgrade kvoffload."
+                )
+            yield file
+    except OSError as error:
+        raise KVOffloadError(f"Cannot load {path}: {error.strerror}.") from error
+
+
+def _record_entries(store: Store) -> Iterator[tuple[str, Entry]]:
+    pieces = store.pieces(store.first)
+    for kind in _RECORDS:
+        if chosen := [piece for piece in pieces if (piece.records.dtype == torch.int8) == (kind == "quantized")]:
+            records = chosen[0].records
+            shape = (chosen[-1].end - chosen[0].start, store.batch_size, *records.shape[2:])
+            yield f"layers.{store.index}.{kind}", Entry(shape, records.dtype, on_host(store, chosen))
+
+
+def _add_transcript(cache: Saveable, entries: dict[str, Entry], metadata: dict[str, str]) -> None:
+    transcript = cache.transcript
+    if transcript.length:
+        marks = transcript.marks[:, : cache.sequence.length]
+        entries |= {name: Entry.of(mark) for name, mark in zip(_MARKS, marks.unbind(2), strict=True)}
+    if transcript.handmade_from is not None:
+        metadata["handmade_from"] = str(transcript.handmade_from)
+    # The file names the weights as they are now, so KV from earlier weights must not be vouched for.
+    if (context := transcript.context) is not None:
+        is_current = context.regime is not None and context.weights == context_of(cache.model, None).weights
+        metadata["context"] = f"{metadata['model']}{context.settings}{context.regime}" if is_current else ""
+    if (witness := transcript.witness) is not None:
+        metadata["witness_end"] = str(witness.end)
+        entries |= {f"witness.inputs.{name}": Entry.of(tensor) for name, tensor in witness.inputs.items()}
+        entries |= {f"witness.outputs.{index}": Entry.of(tensor) for index, tensor in enumerate(witness.outputs)}
+
+
+def _read_transcript(model: PreTrainedModel, file: TensorFile) -> Transcript:
+    transcript, metadata = Transcript(), file.metadata
+    if _MARKS[0] in file:
+        # Version 1 lacks the last two marks. For plain text they equal the first and the third.
+        names = _MARKS if _MARKS[-1] in file else (*_MARKS[:3], _MARKS[Mark.CONTENT], _MARKS[Mark.POSITION])
+        transcript.note(0, torch.stack([file.read(name) for name in names], dim=2))
+    if (context := metadata.get("context")) is not None:
+        settings, regime = context[_DIGEST_LENGTH : 2 * _DIGEST_LENGTH], context[2 * _DIGEST_LENGTH :]
+        is_current = context.startswith(metadata["model"])
+        transcript.context = context_of(model, regime)._replace(settings=settings) if is_current else UNREPEATABLE
+    if "handmade_from" in metadata:
+        transcript.handmade_from = int(metadata["handmade_from"])
+    elif metadata["version"] == "1" and transcript.length < int(metadata["tokens"]):
+        transcript.handmade_from = transcript.length  # That version had ids only from `kvoffload.generate`.
+    if "witness_end" in metadata:
+        inputs = {name.rpartition(".")[2]: file.read(name) for name in file if name.startswith("witness.inputs.")}
+        outputs = [file.read(name) for name in file if name.startswith("witness.outputs.")]
+        transcript.witness = Witness(int(metadata["witness_end"]), inputs, outputs)
+    return transcript
+
+
+def _check_belongs(cache: Saveable, file: TensorFile, path: Path) -> None:
+    metadata = file.metadata
+    file.verify()
+    if metadata["model"] != weights_digest(cache.model, int(metadata["version"])):
+        raise KVOffloadError(
+            f"{path} was saved from another model: a {metadata['model_type']} whose weights or dtype differ from "
+            "this one's. Load it with that model, or use another file."
+        )
+    if metadata["windows"] != json.dumps(cache.windows):
+        raise KVOffloadError(f"{path} was saved from another model: its layers have other sliding windows.")
+    if not cache.is_int8 and any(name.endswith(".quantized") for name in file):
+        raise KVOffloadError(f"{path} holds 8-bit KV. Load it into an OffloadedCache with kv_dtype='int8'.")
+
+
+class _SavedLayer(NamedTuple):
+    store: Store
+    layout: Layout
+    batch_size: int
+    length: int
+    names: list[str]
+
+
+def _layers_in(sequence: Sequence, file: TensorFile) -> list[_SavedLayer]:
+    stores = {store.index: store for store in sequence.stores + sequence.cross_stores}
+    layers = []
+    for index, (length, key_width, value_width, *dtypes) in json.loads(file.metadata["layers"]).items():
+        names = [name for kind in _RECORDS if (name := f"layers.{index}.{kind}") in file]
+        _, batch_size, heads, _ = file.describe(names[0]).shape
+        layout = Layout(heads, key_width, value_width, *(getattr(torch, dtype) for dtype in dtypes))
+        layers.append(_SavedLayer(stores[int(index)], layout, batch_size, length, names))
+    return layers
+
+
+def _check_fits(sequence: Sequence, tokens: int, layers: list[_SavedLayer], state: dict[str, Tensor]) -> None:
+    state_bytes: dict[int, int] = {}
+    for name, tensor in state.items():
+        index = int(name.split(".")[1])
+        state_bytes[index] = state_bytes.get(index, 0) + tensor.nbytes
+    batch_size = layers[0].batch_size if layers else 1
+    layouts = {layer.store.index: layer.layout for layer in layers}
+    sequence.ledger.check_fits([(tokens, batch_size)], layouts, state_bytes)
+
+
+def _fill(sequence: Sequence, file: TensorFile, tokens: int, layers: list[_SavedLayer]) -> None:
+    ledger = sequence.ledger
+    ledger.expect(tokens + min(tokens // 8, 1024))  # Room for a question and its answer.
+    for layer in layers:
+        layer.store.place(layer.layout, layer.batch_size, ledger.resolver.best_guess(layer.store.index))
+    for store, _, _, length, names in layers:
+        store.first = store.length = position = length - sum(len(file.describe(name)) for name in names)
+        for name in names:
+            whole = Piece(file.describe(name), position)
+            for run in runs_of([whole], BLOCK_BYTES):
+                records = file.read(name, run.start - position, run.end - position)
+                store.extend(Piece(send(records, store.device), run.start))
+            position = whole.end
+    sequence.lead = next((store for store in sequence.stores if store.length), sequence.lead)
