@@ -1,6 +1,5 @@
 """The command line, on a tiny model with one token for each character."""
 
-import io
 import json
 import os
 import socket
@@ -10,58 +9,30 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerBase
 
+import device_maps
 from device_maps import Plan
-from kvoffload.cli import main, text
+from kvoffload.cli import loading, text
+from kvoffload.cli.options import CacheOptions, LoadOptions, ModelOptions
+from kvoffload.cli.prompts import Opening, Prompts
+from tests import commands
+from tests.commands import ASK, DOCUMENT, stock_answers
 from tests.models import tiny_model, tiny_tokenizer
 from tests.ranks import LOOPBACK
+from tests.simulator import Machine
 
-DOCUMENT = "The keeper counted the boats.\nThere were nine, and the fog hid three more.\n" * 3
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    tiny_model(max_position_embeddings=600).save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
-    return folder
-
-
-@pytest.fixture
-def command(folder, tmp_path, monkeypatch, capsys):
-    """Runs `kvoffload` in a folder with `document.txt`, and returns its exit status, stdout and stderr."""
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "document.txt").write_text(DOCUMENT)
-
-    def run(name, *arguments, stdin="", model=folder):
-        tokens = [] if name == "plan" else ["--max-new-tokens", "12"]
-        monkeypatch.setattr(sys, "argv", ["kvoffload", name, str(model), *tokens, *arguments])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
-        with pytest.raises(SystemExit) as exit:
-            main()
-        return exit.value.code, *capsys.readouterr()
-
-    return run
-
-
-def stock_answers(*questions):
-    tokenizer, model, messages = tiny_tokenizer(), tiny_model(), []
-    for question in questions:
-        messages.append({"role": "user", "content": question if messages else f"{DOCUMENT.rstrip()}\n\n{question}"})
-        ids = torch.tensor([tokenizer.apply_chat_template(messages)["input_ids"]])
-        output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=12)
-        messages.append({"role": "assistant", "content": tokenizer.decode(output[0, -12:], skip_special_tokens=True)})
-    return "".join(text.printable(message["content"]) + "\n" for message in messages[1::2])
-
-
-ASK = ("--prompt-file", "document.txt", "--prompt", "How many?")
+command, folder = commands.command, commands.folder
 
 
 @pytest.mark.parametrize("options", [(), ("--budget", "60kb", "--offload-folder", "spill"), ("--budget", "cpu=1G")])
 def test_generate_prints_stocks_text_and_the_figures_apart(command, options):
     status, out, err = command("generate", *ASK, *options)
     assert (status, out) == (0, stock_answers("How many?"))
-    assert all(word in err for word in ("tokens/s", "Cache: ", "Peak memory"))
+    (line,) = (line for line in err.splitlines() if "tokens/s" in line)
+    assert all(
+        words in line for words in ("0 tokens reused, 238 computed", "Answer: 12 tokens", "Cache: ", "Peak memory")
+    )
     assert ("disk 0 B" in err) != ("spill" in options)
 
 
@@ -103,6 +74,21 @@ def test_chat_reads_the_document_once_across_turns_and_runs(command, monkeypatch
         (("--prompt", "x" * 600), "reads at most 600"),
         (("--prompt", "x", "--budget", "lots"), "not a size"),
         (("--prompt", "x", "--budget", "100"), "Raise the budget"),
+        (("--prompt-file", "paper.pdf"), "paper.pdf is a PDF"),
+        (("--prompt-file", "letter.docx"), "letter.docx is a zip archive"),
+        (("--prompt-file", "."), "Is a directory"),
+        (("--prompt", "caf\udce9"), "--prompt is not UTF-8: line 1 has the byte 0xe9"),
+        (("--prompt", "a\0b"), "--prompt is not UTF-8 text: it has a NUL byte"),
+        (("--prompt", "x", "--system", "caf\udce9"), "--system is not UTF-8"),
+        (("--prompt", "x", "--chat-template-kwargs", "a=b"), "is not JSON"),
+        (("--prompt", "x", "--chat-template-kwargs", "[]"), "must be a JSON object"),
+        (("--prompt", "x", "--chat-template-kwargs", '{"tokenize": true}'), "cannot set tokenize"),
+        (("--prompt", "x", "--chat-template-kwargs", '{"refuses": true}'), "template refuses this conversation: No"),
+        (("--prompt", "x", "--adapter", "."), "is not an adapter"),
+        (("--prompt", "x", "--yarn", "0.5"), "must be more than 1"),
+        (("--prompt", "x", "--quantization", "nf4"), "bnb-4bit"),
+        (("--prompt", "x", "--cache-file", "."), "it is not a file"),
+        ((*ASK, "--cache-file", "document.txt", "--overwrite"), "is the document"),
         (("--prompt", "x", "--cache-file", "document.txt"), "document.txt is not a saved cache"),
         (("--prompt", "x", "--offload-folder", "document.txt"), "document.txt"),
         (("--prompt", "x", "--max-new-tokens", "0"), "max-new-tokens"),
@@ -111,12 +97,95 @@ def test_chat_reads_the_document_once_across_turns_and_runs(command, monkeypatch
 def test_a_mistake_gets_one_clear_line_and_loses_nothing(command, tmp_path, arguments, cause):
     (tmp_path / "latin.txt").write_bytes("café".encode("latin-1"))
     (tmp_path / "wide.txt").write_bytes("text".encode("utf-16-le"))
+    (tmp_path / "paper.pdf").write_bytes(b"%PDF-1.4\n1 0 obj\n<< >>\nendobj\n")
+    (tmp_path / "letter.docx").write_bytes(b"PK\x03\x04\x14\0")
     status, out, err = command("generate", *arguments)
     assert status
     assert cause in err
     assert not out.strip()
     assert "\x1b[2J" not in err
     assert (tmp_path / "document.txt").read_text() == DOCUMENT
+
+
+@pytest.mark.parametrize(("line", "cause"), [(b"caf\xe9?", "byte 0xe9"), (b"a\0b", "NUL byte")])
+def test_a_piped_question_that_is_not_text_is_named(command, line, cause):
+    status, out, err = command("chat", *ASK[:2], stdin=b"\xef\xbb\xbfHow many?\r\n" + line + b"\n")
+    assert (status, out) == (1, stock_answers("How many?"))
+    assert "Line 2 of standard input" in err
+    assert cause in err
+
+
+@pytest.mark.parametrize("source", ["file", "stdin", "prompt", "question"])
+def test_a_huge_text_is_refused_before_most_of_it_is_tokenized(command, tmp_path, monkeypatch, source):
+    huge, lengths, call = "word " * 2_000_000, [], PreTrainedTokenizerBase.__call__
+    monkeypatch.setattr(
+        PreTrainedTokenizerBase, "__call__", lambda s, t, **k: lengths.append(len(t)) or call(s, t, **k)
+    )
+    (tmp_path / "huge.txt").write_text(huge)
+    arguments = {
+        "file": ("generate", "--prompt-file", "huge.txt"),
+        "stdin": ("generate", "--prompt-file", "-"),
+        "prompt": ("generate", "--prompt", huge),
+        "question": ("chat",),
+    }
+    status, _, err = command(*arguments[source], stdin=huge)
+    assert status == 1
+    assert "reads at most 600" in err
+    assert sum(lengths) < len(huge) / 100
+
+
+def test_an_endless_document_is_not_read_to_its_end(command, monkeypatch):
+    monkeypatch.setattr(text, "free_bytes", lambda device: 1 << 30)
+    assert (
+        "too long: the free memory can tokenize about 4.0 MiB" in command("generate", "--prompt-file", "/dev/zero")[2]
+    )
+
+
+def test_several_files_are_read_in_order(command, tmp_path):
+    (tmp_path / "second.txt").write_text("The fog lifted.\n")
+    out = command("generate", *ASK, "--prompt-file", "second.txt")[1]
+    assert out == stock_answers("How many?", document=f"{DOCUMENT.rstrip()}\n\nThe fog lifted.")
+
+
+def test_a_system_message_and_arguments_reach_the_template(command):
+    out = command("generate", *ASK, "--system", "Be brief.", "--chat-template-kwargs", '{"thinking": "No."}')[1]
+    assert out == stock_answers("How many?", system="Be brief.", template={"thinking": "No."})
+
+
+@pytest.mark.parametrize("temperature", [(), ("--temperature", "0.7")])
+def test_sampling_is_stocks_with_the_same_seed(command, temperature):
+    out = command("generate", *ASK, "--top-p", "0.6", "--seed", "5", *temperature)[1]
+    sampling = {"do_sample": True, "top_p": 0.6, "temperature": 0.7 if temperature else 1.0}
+    assert out == stock_answers("How many?", seed=5, **sampling) != stock_answers("How many?")
+
+
+def test_quiet_prints_only_the_answer(command):
+    assert command("generate", *ASK, "--quiet", "--cache-file", "kv") == (0, stock_answers("How many?"), "")
+
+
+def test_yarn_extends_the_context(command):
+    question = "Why? " * 100
+    assert "extend the context with --yarn" in command("generate", *ASK[:2], "--prompt", question)[2]
+    rope = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 600}
+    expected = stock_answers(question, model=tiny_model(rope_parameters=rope, max_position_embeddings=1200))
+    assert command("generate", *ASK[:2], "--prompt", question, "--yarn", "2")[1] == expected != stock_answers(question)
+
+
+def test_a_quantized_checkpoint_follows_the_plan(command, folder, tmp_path, monkeypatch):
+    """Its FP8 weights are planned as such only on a GPU that keeps them so."""
+    config = AutoConfig.from_pretrained(folder)
+    config.quantization_config = {"quant_method": "fp8", "weight_block_size": [16, 16]}
+    plans, plan = [], device_maps.plan
+    monkeypatch.setattr(device_maps, "plan", lambda *a, **k: plans.append(plan(*a, **k)) or plans[-1])
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *a, device_map, **k: device_map)
+    with Machine(num_gpus=2), monkeypatch.context() as patch:
+        for capability in ((8, 9), (8, 6)):
+            patch.setattr(torch.cuda, "get_device_capability", lambda *a, known=capability: known)
+            device_map = loading.load_model(
+                config, ModelOptions(str(folder)), LoadOptions(), CacheOptions(), tokens=100
+            )
+            assert device_map == plans[-1].device_map
+    assert [plan.quantization for plan in plans] == ["fp8", None]
 
 
 def test_a_folder_that_is_no_model(command, tmp_path):
@@ -127,8 +196,22 @@ def test_a_folder_that_is_no_model(command, tmp_path):
 
 def test_text_stays_text():
     assert text.printable("[bold]a\x1b[31m\tb\r\n\x07") == "[bold]a\\x1b[31m\tb\n\\x07"
-    ids = text.encode(tiny_tokenizer(), [{"role": "user", "content": "a<end>b"}], raw=False)
-    assert ids == [1, *b"a<end>b", 2, 1]
+    prompts = Prompts(tiny_tokenizer(), Opening("a<end>b", system="<turn>"), None, 1)
+    assert prompts.ids([("c", "\x07<end>")], "d") == [
+        1,
+        *b"<turn>",
+        2,
+        1,
+        *b"a<end>b\n\nc",
+        2,
+        1,
+        *b"\x07<end>",
+        2,
+        1,
+        *b"d",
+        2,
+        1,
+    ]
 
 
 def test_plan_as_a_table_and_as_json(command):
@@ -138,6 +221,15 @@ def test_plan_as_a_table_and_as_json(command):
     assert (status, table) == (0, f"{Plan.from_json(plan)}\n")
     assert json.loads(plan)["device_map"]["lm_head"] == 1
     assert "would fit" in command("plan", "--tokens", "50000000", "--max-memory", "0=2MB,cpu=1GiB")[2]
+
+
+def test_plan_takes_the_flags_that_it_recommends(command):
+    arguments = ("plan", "--tokens", "600", "--max-memory", "0=900KB,cpu=100KB")
+    flags = command(*arguments)[2].split("It would fit with ")[1].split(", or with ")[0].strip(".\n").split()
+    status, table, _ = command(*arguments, *flags)
+    assert "--offload-folder" in flags
+    assert status == 0
+    assert "on disk at 3 GB/s" in table
 
 
 def test_as_torchrun_starts_it(folder, tmp_path):

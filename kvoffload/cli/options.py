@@ -1,0 +1,119 @@
+"""The options that several commands share, in groups."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from device_maps.sizes import DeviceKey, Size
+from kvoffload.store.limits import Limits
+
+_SIZES = "One size like 2GiB for each compute device, or sizes by device like 0=2GiB,cpu=32GiB."
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """Which model, as far as its size depends on it."""
+
+    model: Annotated[str, Argument(metavar="MODEL", help="A model's name on the Hugging Face Hub, or its folder.")]
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], Option(help="Of the weights.")] = "auto"
+    quantization: Annotated[
+        Literal["bnb-4bit", "bnb-8bit"] | None, Option(help="Quantize the weights with bitsandbytes as they load.")
+    ] = None
+    yarn: Annotated[float | None, Option(metavar="FACTOR", help="Extend the context this many times with YaRN.")] = None
+    yarn_original: Annotated[
+        int | None, Option(min=1, metavar="TOKENS", help="The length that --yarn extends, if not the config's.")
+    ] = None
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """How the model is loaded."""
+
+    adapter: Annotated[str | None, Option(help="A PEFT adapter, such as a LoRA: its folder or its name.")] = None
+    device_map: Annotated[str, Option(help="plan, or as in from_pretrained: auto, cpu, cuda:1.")] = "plan"
+
+
+@dataclass(frozen=True)
+class CacheOptions:
+    """Where and how the KV is kept."""
+
+    budget: Annotated[str, Option(help=f"The most that the cache may hold. {_SIZES}")] = "auto"
+    offload_folder: Annotated[Path | None, Option(help="For KV that host memory cannot hold.")] = None
+    decode: Annotated[Literal["auto", "prefetch", "host"], Option(help="Who attends to host-held KV.")] = "auto"
+    kv_dtype: Annotated[Literal["int8"] | None, Option(help="Lossy 8-bit KV.")] = None
+
+    def __post_init__(self) -> None:
+        Limits(self.sizes)  # A typo should not cost the time it takes to load the model.
+
+    @property
+    def sizes(self) -> str | dict[DeviceKey, Size]:
+        """`budget` as the library takes it."""
+        return by_device(self.budget) if "=" in self.budget else self.budget
+
+
+@dataclass(frozen=True)
+class PromptOptions:
+    """What the model reads."""
+
+    prompt: Annotated[str | None, Option(help="The question or instruction.")] = None
+    prompt_file: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE", help="A UTF-8 document put before the prompt; - is stdin. Repeat it for several."),
+    ] = None
+    system: Annotated[str | None, Option(help="The system message.")] = None
+    chat_template_kwargs: Annotated[
+        str | None, Option(metavar="JSON", help="""For the chat template, like '{"enable_thinking": false}'.""")
+    ] = None
+    raw: Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")] = False
+    cache_file: Annotated[Path | None, Option(help="Keeps the document, its KV and a chat for later runs.")] = None
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a cache file that holds something else.")] = False
+
+
+@dataclass(frozen=True)
+class AnswerOptions:
+    """How the model answers."""
+
+    max_new_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 256
+    temperature: Annotated[float | None, Option(min=0, help="0 is greedy. By default 0, or 1 with --top-p.")] = None
+    top_p: Annotated[float | None, Option(min=0, max=1, help="Sample from this share of the probability.")] = None
+    seed: Annotated[int | None, Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")] = None
+    quiet: Annotated[bool, Option("--quiet", help="Print no progress or figures.")] = False
+
+    @property
+    def sampling(self) -> dict[str, bool | float]:
+        """Arguments for `generate`."""
+        if self.temperature == 0 or (self.temperature is None and self.top_p is None):
+            return {"do_sample": False}
+        top_p = {} if self.top_p is None else {"top_p": self.top_p}
+        return {"do_sample": True, "temperature": self.temperature or 1.0, **top_p}
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer each parameter of `command` that is a dataclass as one option for each of its fields."""
+    own = inspect.signature(command).parameters
+    groups = {name: one.annotation for name, one in own.items() if dataclasses.is_dataclass(one.annotation)}
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}  # type: ignore[arg-type]
+
+    def run(**values: Any) -> None:
+        made = {name: own[name].annotation(**{key: values.pop(key) for key in fields[name]}) for name in groups}
+        command(**made, **values)
+
+    flat = [field for name, one in own.items() for field in fields.get(name, {name: one}).values()]
+    functools.update_wrapper(run, command, assigned=("__name__", "__doc__"))
+    run.__annotations__ = {field.name: field.annotation for field in flat}
+    run.__signature__ = inspect.Signature([field.replace(kind=field.KEYWORD_ONLY) for field in flat])  # type: ignore[attr-defined]
+    return run
+
+
+def by_device(sizes: str) -> dict[DeviceKey, Size]:
+    pairs = [item.partition("=") for item in sizes.split(",")]
+    parsed: dict[DeviceKey, Size] = {device.strip(): size for device, separator, size in pairs if separator}
+    if len(parsed) < len(pairs):
+        raise ValueError(f"{sizes!r} must give each device once, like 0=8GiB,cpu=32GiB.")
+    return parsed
