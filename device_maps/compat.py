@@ -6,6 +6,8 @@ single clear error at import and not a traceback in the middle of an answer.
 
 import copy
 from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
 from importlib.metadata import version
 from operator import attrgetter
 from typing import Any
@@ -89,6 +91,14 @@ class UsersCache:
     """Tells `generate` that the cache outlives the call, so that it takes back a step that it ran ahead."""
 
     _is_user_defined = True
+
+
+def server_class(path: str, method: str) -> Any:
+    """A class of `transformers serve` in which `method` is to be overridden. Only `kvoffload serve` imports these."""
+    with suppress(ImportError):  # Then `find` names what is missing.
+        import_module(f"transformers.cli.{path.rpartition('.')[0]}")
+    find(transformers, f"cli.{path}.{method}")
+    return find(transformers, f"cli.{path}")
 
 
 def model_from_config(model_class: type[PreTrainedModel]) -> Callable[..., PreTrainedModel]:
