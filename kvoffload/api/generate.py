@@ -82,6 +82,7 @@ def _generate_on(model: Any, pretrained: PreTrainedModel, shown: BlockCache | Se
     # What the checkpoint's generation config says about caches is about stock ones.
     arguments |= {} if config.use_cache else {"use_cache": True}
     arguments |= {} if config.cache_implementation is None else {"cache_implementation": None}
+    cache.recover()
     with ExitStack() as stack:
         stack.enter_context(cache.idle())
         stack.enter_context(serving(cache, request))

@@ -53,6 +53,10 @@ class Status(enum.Enum):
 
     READY = ""
     BROKEN = "An earlier step on this cache was interrupted and cannot be undone. Call reset() before using it again."
+    INTERRUPTED = (
+        "An earlier step on this cache was interrupted, and its sliding or recurrent layers cannot undo it. Call "
+        "reset() before using it again."
+    )
     CLOSED = "This cache is closed. Make a new one."
 
 
@@ -86,7 +90,7 @@ class Sequence:
     """Keeps all layers at one length and one batch size, and owns the status.
 
     A forward pass runs inside `running`, which keeps other threads out and undoes the pass if it fails. What cannot
-    be undone leaves the sequence `BROKEN` until `reset`. Between passes, `crop` and `rewind` shorten it and
+    be undone leaves the sequence unusable until `reset`. Between passes, `crop` and `rewind` shorten it and
     `select_rows` changes its batch; each either succeeds or changes nothing.
     """
 
@@ -183,8 +187,13 @@ class Sequence:
         if self.capacity is not None and length > self.capacity:
             raise over_capacity(length, self.capacity)
 
+    @property
+    def is_interrupted(self) -> bool:
+        """Whether only `refilling` or `reset` can make it usable again."""
+        return self._status is Status.INTERRUPTED
+
     def mark_broken(self) -> None:
-        if self._status is Status.READY:
+        if self._status in (Status.READY, Status.INTERRUPTED):
             self._status = Status.BROKEN
 
     def can_rewind(self, length: int) -> bool:
@@ -197,6 +206,21 @@ class Sequence:
         if not length and (self.length or any(store.length for store in self.cross_stores)):
             self._empty()
         self._truncate(length)
+
+    @contextmanager
+    def refilling(self, length: int) -> Iterator[None]:
+        """Goes back to `length` tokens. Meanwhile the caller gives sliding layers and the state what they had there."""
+        self._acquire()
+        try:
+            self._status = Status.INTERRUPTED  # Until every layer is whole again.
+            self.ledger.settle()
+            if self.state:
+                self.state.clear()
+            self._truncate(length)
+            yield
+            self._status = Status.READY
+        finally:
+            self._lock.release()
 
     def crop(self, count: int) -> None:
         """Takes back the last `count` tokens of a draft, and lets go of what was recorded to make that possible."""
@@ -237,7 +261,7 @@ class Sequence:
         with self.reserved():
             start, self._status = store.length - len(records), Status.BROKEN  # Until the store is whole again.
             store.truncate(0)
-            store.first = store.length = start
+            store.start_at(start)
             store.extend(Piece(records, start))
             self._status = Status.READY
 
@@ -258,7 +282,7 @@ class Sequence:
             self._empty()
             self._truncate(0)
             self.ledger.expect(0)
-            self._status = Status.READY if self._status is Status.BROKEN else self._status
+            self._status = Status.CLOSED if self._status is Status.CLOSED else Status.READY
         finally:
             self._lock.release()
 
@@ -321,8 +345,8 @@ class Sequence:
         self.ledger.settle()
         if not kept:
             self._empty()
-        elif self.state and self.state.length != kept:
-            return
-        if all(store.can_truncate(kept) for store in self.stores):
+        if (self.state and self.state.length != kept) or not all(store.can_truncate(kept) for store in self.stores):
+            self._status = Status.INTERRUPTED
+        else:
             self._truncate(kept)
             self._status = Status.READY

@@ -61,6 +61,7 @@ def _open(
     cache = kwargs.get("cache")
     if isinstance(cache, BlockCache) and cache.options.remembers and _pending_in(kwargs) is None:
         cache.view.check_owns(model)
+        cache.recover()
         original = cache.cache if isinstance(cache, Opening) else cache
         kwargs["cache"] = Opening(original, Request(is_custom=custom_generate is not None))
     return take(custom_generate, kwargs, *args, **more)

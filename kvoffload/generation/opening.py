@@ -96,7 +96,7 @@ class Opening(BlockCache):
         if torch.compiler.is_compiling():
             raise KVOffloadError("A custom decoding loop on a compiled model needs kvoffload.generate.")
         self.is_pending = False
-        self.sequence.rewind(self.start)
+        self.checkpoints.rewind(self.start)
 
     def see_prompt(self, prompt: Tensor, arguments: Mapping[str, Any]) -> None:
         """Decides `start` from the ids or embeddings that `generate` was given. It changes nothing."""
@@ -126,8 +126,8 @@ class Opening(BlockCache):
         if num_given >= is_placeholder.sum():
             return
         common, self.sources = self.transcript.best_matches(ids[..., None], slice(Mark.ID, Mark.ID + 1))
-        common = min(common, ids.shape[1] - 1, self.sequence.length)
-        if num_given != is_placeholder[:, common:].sum() or not self.sequence.can_rewind(common):
+        common = self.checkpoints.latest_start(min(common, ids.shape[1] - 1, self.sequence.length))
+        if num_given != is_placeholder[:, common:].sum():
             raise KVOffloadError(
                 "The prompt has placeholders for images or other media that were not passed, and the cache cannot "
                 "supply them. Pass the media of the whole prompt."

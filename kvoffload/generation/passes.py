@@ -38,6 +38,8 @@ def forward_model(model: nn.Module, forward: Callable[..., Any], /, *args: Any, 
         if opening is None:
             if arguments.get("position_ids") is None:
                 restore_position_offset(cache, sequence.length)
+            if cache.checkpoints.held and sequence.length + count > cache.checkpoints.horizon:
+                cache.checkpoints.make_room(sequence.length + count)
             if kind is not Kind.PREFILL or reuse.can_overlap(cache) or not sequence.length:
                 return forward(*args, **kwargs)
             try:  # Sliding and recurrent layers could not take the pass back if a later layer found no room.

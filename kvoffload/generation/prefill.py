@@ -16,14 +16,14 @@ from device_maps.footprint import SMALLEST_CHUNK, chunk_tokens
 from device_maps.memory import free_bytes
 from kvoffload.cache.sequence import Kind, PassEnded, Step
 from kvoffload.generation import reuse
-from kvoffload.generation.opening import Opening
+from kvoffload.generation.opening import Loop, Opening
 from kvoffload.generation.prompt import Prompt
 from kvoffload.generation.reuse import Forward, Prefix, Reuse, WitnessSpan
 from kvoffload.generation.rope import VaryingRope
-from kvoffload.generation.schedule import Chunk, Phase, cut_before, schedule
+from kvoffload.generation.schedule import Chunk, Phase, cut_before, schedule, split_at
 from kvoffload.hf import families
 from kvoffload.pipeline.ranks import ranks_of
-from kvoffload.prefix import probe
+from kvoffload.prefix import checkpoints, probe
 from kvoffload.prefix.transcript import SAME_KV, Mark, common_lengths
 
 _logger = logging.getLogger("kvoffload")
@@ -187,16 +187,19 @@ class Prefill:
         ends = [(prompt.start, max(1, sequence.batch_size))] if prompt.start else []
         ends += [(phase.end, len(phase.rows)) for phase in self._phases[:-1]] + [(at_most, prompt.batch_size)]
         starts = [0, *(end for end, _ in ends)]
-        sequence.ledger.check_fits([(end - start, rows) for start, (end, rows) in zip(starts, ends, strict=False)])
+        with self._cache.checkpoints.yielding():
+            sequence.ledger.check_fits([(end - start, rows) for start, (end, rows) in zip(starts, ends, strict=False)])
 
     def _feed(self, prefix: Prefix, size: int, finder: Reuse | None) -> Any:
         prompt, cache, sequence = self._prompt, self._cache, self._sequence
         marks, first = None if finder is None else self._marks, prefix.length - prefix.overlap
-        sequence.rewind(prefix.length)
+        cache.checkpoints.rewind(prefix.length)
+        cache.checkpoints.make_room(prompt.end, prompt.batch_size)
         span = None if marks is None or prefix.length else reuse.witness_span(cache, prompt, marks, size)
         # A witness, and repeated tokens with the first new one, must each be in one pass.
         cuts = self._uncuttable | set(range(span.start + 1, span.end) if span else range(first + 1, prefix.length + 1))
-        phases = [phase for phase in self._phases if phase.end > prefix.length]
+        stops = self._checkpoint_stops(prefix, cuts)
+        phases = [phase for phase in split_at(self._phases, stops or []) if phase.end > prefix.length]
         chunks = schedule(phases, first, cut_before(self._last_start, cuts), size, cuts)
         cache.count_call(first, prompt.end - first)
         sources, outputs = list(prefix.sources), list[Any]()
@@ -211,6 +214,8 @@ class Prefill:
                 rows, stored = chunk.phase.rows, max(chunk.start, prefix.length)
                 if stored:
                     sequence.select_rows([sources[row] for row in rows])
+                    if stops is not None:
+                        cache.checkpoints.take(is_passing=stored not in (prefix.length, *stops))
                 sources = [rows.index(leader) for leader in chunk.phase.leaders]
                 if finder is not None and marks is not None:
                     cache.transcript.note(stored, marks[rows, stored - prompt.start : chunk.end - prompt.start])
@@ -222,9 +227,22 @@ class Prefill:
                 sequence.keep()
                 if progress is not None:
                     progress.update(chunk.end - chunk.start)
+        if stops is not None and self._request.loop is not Loop.ASSISTED:  # There the last tokens are a draft.
+            cache.checkpoints.take()
         if self._wants_none or outputs[-1] is None:  # Nobody reads the output, or another rank gives it.
             raise PassEnded
         return _joined(outputs, self._num_given) if self._wants_all else outputs[-1]
+
+    def _checkpoint_stops(self, prefix: Prefix, cuts: set[int]) -> list[int] | None:
+        """Where a chunk should end for the sake of a checkpoint, or `None` if this call takes none."""
+        cache, end = self._cache, self._prompt.end
+        is_reusable = cache.options.remembers and self._marks is not None and not self._obstacle
+        if not is_reusable or reuse.can_overlap(cache):
+            return None
+        if self._ranks.least(not cache.checkpoints.are_needed(end + self._request.new_tokens)):
+            return None
+        stops = (cut_before(stop, cuts) for stop in checkpoints.stops(prefix.length, prefix.parting, end))
+        return [stop for stop in stops if prefix.length < stop <= self._last_start]
 
     def _run_chunk(self, chunk: Chunk, repeated: int, span: WitnessSpan | None) -> Any:
         prompt, cache, rows, tokens = self._prompt, self._cache, chunk.phase.rows, range(chunk.start, chunk.end)

@@ -37,6 +37,8 @@ class Prefix(NamedTuple):
     """The cached row that each row of the prompt goes on from."""
     overlap: int = 0
     """How many of the last of them are computed again, and must come out the same."""
+    parting: int = 0
+    """Where the prompt leaves the cached one, if the layers could not go back to just there."""
 
 
 class WitnessSpan(NamedTuple):
@@ -56,6 +58,7 @@ class Reuse:
     def find(self, marks: Tensor, most: int, uncuttable: Container[int]) -> Prefix:
         """The longest prefix of the whole prompt, of at most `most` tokens, that can be trusted."""
         sequence, transcript, ranks = self._cache.sequence, self._cache.transcript, self._ranks
+        checkpoints = self._cache.checkpoints
         common, sources = transcript.best_matches(marks[..., SAME_KV], SAME_KV)
         limits = (most, sequence.length, transcript.handmade_from)
         common = cut_before(ranks.least(min(common, *(limit for limit in limits if limit is not None))), uncuttable)
@@ -72,9 +75,12 @@ class Reuse:
                 if start
                 else Prefix()
             )
-        if not ranks.least(sequence.can_rewind(common)):
-            return lost(common, "its sliding or recurrent layers cannot go back to where the prompts part")
-        return Prefix(common, tuple(sources)) if self._witness_agrees() else lost(common, _CHANGED)
+        start = ranks.least(checkpoints.latest_start(common))
+        keeps_witness = transcript.witness is None or transcript.witness.end <= start
+        if not ranks.least(start > 0 and keeps_witness and checkpoints.latest_start(start) == start):
+            reason = "its sliding or recurrent layers have no checkpoint before where the prompts part"
+            return lost(common, reason)._replace(parting=common)
+        return Prefix(start, tuple(sources), parting=common) if self._witness_agrees() else lost(common, _CHANGED)
 
     def check_continuation(self) -> None:
         """Refuses to go on from KV of another model, where the prompt is not there to compute it again."""

@@ -28,6 +28,12 @@ def cut_before(position: int, uncuttable: Container[int]) -> int:
     return max(position, 0)
 
 
+def split_at(phases: list[Phase], stops: list[int]) -> list[Phase]:
+    """The same phases, with one ending at each of `stops`."""
+    ends = sorted({*stops, *(phase.end for phase in phases)})
+    return [next(phase for phase in phases if phase.end >= end)._replace(end=end) for end in ends]
+
+
 def schedule(phases: list[Phase], start: int, last_start: int, size: int, uncuttable: Container[int]) -> list[Chunk]:
     """Chunks of about `size` from `start` on. The last is of the last phase, and begins by `last_start`."""
     chunks = []

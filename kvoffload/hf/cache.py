@@ -32,6 +32,7 @@ from kvoffload.hf.states import stand_ins
 from kvoffload.hf.stats import Stats, Tally
 from kvoffload.hf.stock_state import StockState
 from kvoffload.prefix import files
+from kvoffload.prefix.checkpoints import Checkpoints
 from kvoffload.prefix.transcript import Transcript
 from kvoffload.store.fixed import FixedStore
 from kvoffload.store.ledger import Ledger
@@ -78,7 +79,8 @@ class BlockCache(compat.UsersCache, Cache):
         ledger = Ledger(pool, view.resolver, options.budget, state.bytes_by_layer, view.activation_bytes)
         self.sequence = Sequence(ledger, options.capacity)
         self.transcript = Transcript()
-        self.sequence.followers.append(self.transcript)
+        self.checkpoints = Checkpoints(self.sequence)
+        self.sequence.followers += [self.transcript, self.checkpoints]
         self.tally = Tally()
         self._shared = Shared(view, self.sequence, self.transcript, Reader(options.decode))
         self.cross_layers: list[CrossLayer] = []
@@ -249,6 +251,7 @@ class BlockCache(compat.UsersCache, Cache):
         with source.idle():
             self.sequence.take(source.sequence)
             self.transcript.take(source.transcript)
+            self.checkpoints.share(source.checkpoints)
 
     def add_cross_layer(self, index: int) -> CrossLayer:
         """Its KV shares the decoder's budget and tiers."""
@@ -281,8 +284,14 @@ class BlockCache(compat.UsersCache, Cache):
         tally.reused_tokens, tally.computed_tokens = reused_tokens, computed_tokens
         tally.earlier_passes = self._shared.reader.num_passes
 
+    def recover(self) -> None:
+        """Makes an interrupted cache usable again with fewer tokens, which `generate` notices and a loop would not."""
+        if self.transcript.handmade_from is None:
+            self.checkpoints.recover()
+
     def end_call(self) -> None:
         """Gives back what was set aside for a call of `generate`."""
+        self.recover()
         self.sequence.ledger.expect(0)
         self.transcript.collect()
         self.stop_recording()  # Sliding layers would otherwise grow in later calls.
@@ -293,7 +302,8 @@ class BlockCache(compat.UsersCache, Cache):
                 layer.record_past = False
 
     def _saveable(self) -> files.Saveable:
-        return files.Saveable(self.view.model, self.sequence, self.transcript, self._windows, self.options.int8)
+        parts = self.view.model, self.sequence, self.transcript, self.checkpoints
+        return files.Saveable(*parts, self._windows, self.options.int8)
 
     def _replace_layers(self, state: StockState) -> None:
         sequence, cross = self.sequence, families.cross_attention_layers(self.view.model.config)

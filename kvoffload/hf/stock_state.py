@@ -87,7 +87,9 @@ class StockState:
                     f"The file format has no place for layer {index}, a {type(layer).__name__}. Use fork() to keep "
                     "this cache within a process."
                 )
-            for kind, states in (("conv", layer.conv_states), ("recurrent", layer.recurrent_states)):
+            # While the past is recorded, a convolution's state is longer than its kernel.
+            convs = {n: s[..., -layer.conv_kernel_size[n] :] for n, s in layer.conv_states.items() if s is not None}
+            for kind, states in (("conv", convs), ("recurrent", layer.recurrent_states)):
                 tensors |= {f"layers.{index}.{kind}.{n}": state for n, state in states.items() if state is not None}
         return tensors
 

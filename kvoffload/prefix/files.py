@@ -1,6 +1,7 @@
 """A sequence and its transcript as a file. docs/reuse.md describes the format."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from transformers import PreTrainedModel
 
 from device_maps.errors import KVOffloadError
 from kvoffload.cache.sequence import Sequence
+from kvoffload.prefix.checkpoints import Checkpoints
 from kvoffload.prefix.fingerprint import UNREPEATABLE, context_of, weights_digest
 from kvoffload.prefix.probe import on_host
 from kvoffload.prefix.transcript import Mark, Transcript, Witness
@@ -25,6 +27,7 @@ FORMAT = "kvoffload"
 VERSION = 2
 _MARKS = ("token_ids", "token_roles", "token_positions", "token_given_ids", "token_last_axis")
 _RECORDS = ("quantized", "records")
+_STATE = re.compile(r"layers\.\d+\.(conv|recurrent)\.\d+")
 _DIGEST_LENGTH = 64
 
 
@@ -34,6 +37,7 @@ class Saveable(NamedTuple):
     model: PreTrainedModel
     sequence: Sequence
     transcript: Transcript
+    checkpoints: Checkpoints
     windows: list[int | None]
     """Of every layer, also those that have no store."""
     is_int8: bool
@@ -61,6 +65,7 @@ def save(cache: Saveable, path: Path, notes: Mapping[str, str]) -> None:
         "notes": json.dumps(dict(notes)),
     }
     _add_transcript(cache, entries, metadata)
+    _add_checkpoints(cache.checkpoints, entries, metadata)
     tensor_file.write(path, entries, metadata)
 
 
@@ -70,18 +75,20 @@ def load(cache: Saveable, path: Path) -> None:
     with _opened(path) as file:
         _check_belongs(cache, file, path)
         tokens, layers = int(file.metadata["tokens"]), _layers_in(sequence, file)
-        state = {name: file.describe(name) for name in file if ".conv." in name or ".recurrent." in name}
+        state = {name: file.describe(name) for name in file if _STATE.fullmatch(name)}
         transcript = _read_transcript(cache.model, file)
         sequence.check_room(tokens)
         try:
             if layers or state:
-                _check_fits(sequence, tokens, layers, state)
+                with cache.checkpoints.yielding():
+                    _check_fits(sequence, tokens, layers, state)
             sequence.rewind(0)
             try:
                 if sequence.state and state:
                     sequence.state.fill({name: file.read(name) for name in state}, tokens)
                 _fill(sequence, file, tokens, layers)
                 cache.transcript.take(transcript)
+                _read_checkpoints(cache.checkpoints, file)
             except BaseException:
                 sequence.reset()
                 raise
@@ -166,6 +173,23 @@ def _read_transcript(model: PreTrainedModel, file: TensorFile) -> Transcript:
     return transcript
 
 
+def _add_checkpoints(checkpoints: Checkpoints, entries: dict[str, Entry], metadata: dict[str, str]) -> None:
+    metadata["checkpoints"] = json.dumps([(each.length, each.earliest, each.rows) for each in checkpoints.held])
+    for each in checkpoints.held:
+        entries |= {f"checkpoints.{each.length}.{name}": entry for name, entry in each.contents.entries().items()}
+
+
+def _read_checkpoints(checkpoints: Checkpoints, file: TensorFile) -> None:
+    for length, earliest, rows in json.loads(file.metadata.get("checkpoints", "[]")):
+        prefix = f"checkpoints.{length}."
+        entries = {
+            name.removeprefix(prefix): Entry(tuple(like.shape), like.dtype, map(file.read, [name]))
+            for name in file
+            if name.startswith(prefix) and (like := file.describe(name)) is not None
+        }
+        checkpoints.add(length, earliest, tuple(rows), entries)
+
+
 def _check_belongs(cache: Saveable, file: TensorFile, path: Path) -> None:
     metadata = file.metadata
     file.verify()
@@ -215,7 +239,7 @@ def _fill(sequence: Sequence, file: TensorFile, tokens: int, layers: list[_Saved
     for layer in layers:
         layer.store.place(layer.layout, layer.batch_size, ledger.resolver.best_guess(layer.store.index))
     for store, _, _, length, names in layers:
-        store.first = store.length = position = length - sum(len(file.describe(name)) for name in names)
+        store.start_at(position := length - sum(len(file.describe(name)) for name in names))
         for name in names:
             whole = Piece(file.describe(name), position)
             for run in runs_of([whole], BLOCK_BYTES):

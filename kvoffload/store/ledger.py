@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 
 from device_maps import placement
-from device_maps.errors import KVOffloadError
+from device_maps.errors import BudgetError, KVOffloadError
+from device_maps.memory import free_bytes
 from device_maps.placement import UNLIMITED
 from device_maps.resolver import META, DeviceResolver
 from kvoffload.records import Layout, Tier
@@ -108,6 +109,24 @@ class Ledger:
         self._plan(spans, slack, reserved)
         self._is_checked = layouts is not None
 
+    def can_park(self, size: int, length: int, rows: int = 0) -> bool:
+        """Whether host memory has room for `size` more bytes, now and with the KV of `length` tokens all in memory."""
+        shares = self.shares
+        if shares.limits is None:
+            return size <= free_bytes(CPU) // 4
+        shares.forget()
+        held, layouts = shares.held_bytes(), {i: s.layout for i, s in shares.stores.items() if s.batch_size}
+        if held[CPU] + held[Tier.HOST] + size > shares.limit(CPU) + shares.parked_bytes:
+            return False
+        rows = rows or max([1, shares.planned_rows, *(store.batch_size for store in shares.stores.values())])
+        shares.parked_bytes += size
+        try:
+            return not shares.fit([(length, rows)], layouts, None)[0]
+        except BudgetError:
+            return False
+        finally:
+            shares.count_parked(shares.parked_bytes - size, shares.parked_on_disk)
+
     def check_process(self) -> None:
         """Before a step: in a forked worker, refuses KV that is on the parent's disk before torch computes anything."""
         if os.getpid() != self._process:
@@ -196,6 +215,7 @@ class Ledger:
         host, disk = (sum(s.used * s.token_bytes for s in segments if s.tier is t) for t in (Tier.HOST, Tier.DISK))
         pinned = held[Tier.HOST] + (0 if CPU in devices else held[CPU])
         on_devices = {device: held[device] for device in devices}
+        disk += self.shares.parked_on_disk
         return Usage(on_devices, host, pinned, disk, self.uploads.bytes, self.downloads.bytes)
 
     def stores_on(self, device: torch.device) -> list[Holder]:

@@ -78,6 +78,8 @@ class Shares:
         """The batch that the sequence will have, if known. Shares are sized for it from the start."""
         self.state_rows = 0
         """The batch of the other state, while it is not that of the stores."""
+        self.parked_bytes = self.parked_on_disk = 0
+        """What checkpoints take of host memory and of the disk."""
         self._activation_bytes = activation_bytes
         self._limits: dict[torch.device, int] = {}
         self._divisions: dict[torch.device, _Division] = {}
@@ -90,6 +92,10 @@ class Shares:
         """Makes the next question read free memory again."""
         self._step = None
         self._limits, self._divisions = {}, {}
+
+    def count_parked(self, in_memory: int, on_disk: int) -> None:
+        self.parked_bytes, self.parked_on_disk = in_memory, on_disk
+        self.forget()
 
     def spills(self, device: torch.device) -> bool:
         return self.limits is not None and (device.type == "cuda" or self.has_disk)
@@ -124,7 +130,7 @@ class Shares:
                 computes=computes,
                 held=held[device] + (held[Tier.HOST] if device == CPU else 0),
                 activations=self._activation_bytes * self.tokens_in_step if computes else 0,
-            )
+            ) - (self.parked_bytes if device == CPU else 0)
         return self._limits[device]
 
     def staging_bytes(self, device: torch.device, widest_token: int, other: int = 0) -> int:
@@ -136,7 +142,7 @@ class Shares:
 
     def held_bytes(self) -> Counter[torch.device | Tier]:
         """Everything that is allocated on each device, and under `Tier.HOST` for the KV behind the GPUs."""
-        held: Counter[torch.device | Tier] = Counter()
+        held: Counter[torch.device | Tier] = Counter({CPU: self.parked_bytes})
         for sizes in (self.staging, *self.other_state().values()):
             held.update(dict(sizes.items()))
         for store in self.stores.values():

@@ -208,6 +208,11 @@ class Store:
         if is_shorter:
             self.tidy()
 
+    def start_at(self, position: int) -> None:
+        """Drops every token, so that the next to be stored is that at `position`."""
+        self.segments = []
+        self.first = self.length = position
+
     def trim_to_window(self) -> None:
         self._forget_before(self.window_start(self.length))
 
