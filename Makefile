@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+# A PYTHON that was asked for, else the project's environment if it is ready, else the one on the PATH.
+CHECK_PYTHON := $(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(READY))),$(BIN)/python,$(PYTHON))
 
 .PHONY: demo test lint sweep benchmarks gpu-check
 
@@ -23,8 +25,9 @@ sweep: $(READY)
 benchmarks: $(READY)
 	$(BIN)/python -m benchmarks
 
-gpu-check: $(READY)
-	$(BIN)/python -m benchmarks.gpu_check
+# Installs nothing, since a GPU machine may have no network.
+gpu-check:
+	$(CHECK_PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
