@@ -24,6 +24,7 @@ from kvoffload.hf import families, wrappers
 from kvoffload.hf.cache import BlockCache, own_cache
 from kvoffload.hf.model import ModelView
 from kvoffload.pipeline.ranks import ranks_of
+from kvoffload.store.fixed import FixedStore
 
 Method = Callable[..., Any]
 _WITH_OWN_CACHE = (AssistedCandidateGenerator, EarlyExitCandidateGenerator)
@@ -138,6 +139,8 @@ def _prepare_inputs(model: PreTrainedModel, prepare: Method, /, *args: Any, **kw
     if isinstance(cache, Opening) and kwargs.get("is_first_iteration") and cache.request.loop is Loop.ASSISTED:
         # Assisted decoding begins with the whole prompt, whatever the cache holds.
         kwargs["next_sequence_length"] = args[0].shape[1] - cache.start if cache.start else None
+    if cache.is_compileable and kwargs.get("next_sequence_length") == 1:
+        _spare_reading_the_length(cache, args[0], kwargs.get("position_ids"))
     inputs = prepare(*args, **kwargs)
     if inputs.get("cache") is None and families.drops_cache_when_rope_changes(model.config):
         if not (is_view and cache.is_pending and not cache.start):
@@ -146,6 +149,13 @@ def _prepare_inputs(model: PreTrainedModel, prepare: Method, /, *args: Any, **kw
     if not is_view and cache.options.remembers and (cache.is_compileable or cache.view.is_compiled):
         _note_compiled_step(cache, args[0], inputs)
     return inputs
+
+
+def _spare_reading_the_length(cache: BlockCache, ids: Tensor, positions: Tensor | None) -> None:
+    """`generate` sizes each step's mask by the first full layer, whose counter the host would have to wait for."""
+    if store := next((store for store in cache.sequence.stores if isinstance(store, FixedStore)), None):
+        # The ids may be only the new ones, but the positions are those of the whole sequence.
+        store.note_step((ids if positions is None else positions).shape[-1] - 1)
 
 
 def _start_again(cache: BlockCache, ids: Tensor, arguments: dict[str, Any]) -> Opening:

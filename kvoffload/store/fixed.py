@@ -57,6 +57,12 @@ class FixedStore(Store):
                 "They were not stored, and their outputs are wrong. Raise max_cache_len."
             )
 
+    def note_step(self, length: int) -> None:
+        """Takes the caller's word that one compiled step made it `length` long, so the counter need not be read."""
+        if self.graph_has_run and length == self.length + 1 <= self.capacity:
+            self.segments[0].end = self.length = length
+            self.graph_has_run = False
+
     def append(self, keys: Tensor, values: Tensor) -> list[Piece]:
         pieces = super().append(keys, values)
         self._publish_length()
