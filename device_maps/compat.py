@@ -156,6 +156,20 @@ def forward_inside_accelerate(module: nn.Module) -> str:
     return "forward" if accelerate_hook(module) is None else "_old_forward"
 
 
+def is_plain_linear(module: Any) -> bool:
+    """Whether calling `module` only multiplies by `module.weight`."""
+    if type(module) is not nn.Linear or module._forward_hooks or module._forward_pre_hooks:
+        return False
+    name = forward_inside_accelerate(module)
+    is_unchanged = name not in vars(module) or is_method_of_class(module, vars(module)[name], "forward")
+    is_dense = module.weight.is_floating_point() and not hasattr(module.weight, "__tensor_flatten__")
+    return is_unchanged and is_dense and module.bias is None
+
+
+def is_method_of_class(module: nn.Module, method: object, name: str) -> bool:
+    return getattr(method, "__func__", None) is getattr(type(module), name)
+
+
 def replica_of(module: nn.Module) -> nn.Module:
     """A module with the same weights, whose parts do not move their arguments as accelerate makes them."""
     replica = copy.copy(module)

@@ -154,9 +154,11 @@ class Division:
         is_first, is_last = layers.start == 0, layers.stop == len(self._caches)
         capacity, weights = self._capacities[device], self._weights(layers)
         workspace = weights.scratch + weights.growth
-        per_context = max(cache.expanded_bytes for cache in caches) + is_first * _BOOKKEEPING_BYTES
+        per_context = is_first * _BOOKKEEPING_BYTES
         fixed = rows * (tokens * per_context + (is_first or is_last) * self._logit_bytes)
         chunk = min(chunk, tokens)
+        expanded = max(0, min(tokens, footprint.EXPANDED_TOKENS) - chunk)  # Beyond those that a chunk counts.
+        fixed += rows * expanded * max(cache.expanded_bytes for cache in caches)
         windows = [cache.window for cache in caches if cache.window and cache.window < tokens]
         per_token = self._activation_bytes if chunk < tokens else self._unchunked_activation_bytes
         activations = fixed + rows * chunk * per_token

@@ -22,6 +22,8 @@ SMALLEST_CHUNK = 32
 _CHUNKS_PER_STAGE = 8
 WINDOW_TILE = 512
 """Queries per mask, where a sliding window cuts through the keys."""
+EXPANDED_TOKENS = 256
+"""Latent attention expands as many earlier tokens at a time as the chunk has, but at least these."""
 _RECURRENT = ("conv", "linear_attention", "hybrid", "hybrid_sliding")
 _NO_KV = ("conv", "linear_attention", "dummy")
 
@@ -34,7 +36,7 @@ class LayerCache(NamedTuple):
     state_bytes: int
     """Recurrent state, which does not grow."""
     expanded_bytes: int
-    """Activations for each token of the context, where latent KV is expanded before attention."""
+    """Activations for each token that latent attention expands at a time."""
 
 
 class _Sizes:
@@ -44,6 +46,12 @@ class _Sizes:
         self.heads = self.get("num_attention_heads", default=1)
         self.kv_heads = self.get("num_key_value_heads", default=self.heads)
         self.key_width = self.get("head_dim", default=self.hidden // self.heads)
+        self.expanded = 0
+        """The elements of a latent token's projection, of the keys that are made from it, and of its record."""
+        if self.get("kv_lora_rank"):
+            rope, rest = self.get("qk_rope_head_dim"), self.get("qk_nope_head_dim")
+            self.key_width, self.kv_heads = rest + rope, 0
+            self.expanded = self.heads * (3 * rest + 2 * rope + 2 * self.get("v_head_dim"))
 
     def get(self, *names: str, default: int = 0) -> int:
         values = (getattr(self._config, name, None) for name in names)
@@ -58,11 +66,7 @@ def layer_caches(config: PreTrainedConfig, itemsize: int, kv_dtype: str | None =
     ):
         heads, width, expanded = sizes.kv_heads, sizes.key_width + sizes.get("v_head_dim", default=sizes.key_width), 0
         if rank := sizes.get("kv_lora_rank"):
-            rope, rest = (
-                sizes.get("qk_rope_head_dim"),
-                sizes.get("qk_nope_head_dim") + sizes.get("v_head_dim"),
-            )
-            heads, width, expanded = 1, rank + rope, rank + rope + sizes.heads * (2 * rest + rope)
+            heads, width, expanded = 1, rank + sizes.get("qk_rope_head_dim"), sizes.expanded
         if kind in _NO_KV:
             heads = expanded = 0
         window = options.get("sliding_window")
@@ -121,4 +125,4 @@ def _activation_bytes(sizes: _Sizes, itemsize: int, merges: bool) -> int:
     # Rotating the queries takes three temporaries. Merging holds two layouts of them, packed KV and fp32 results.
     rotation = (4 * queries + 2 * keys) * itemsize
     merging = (3 * queries + 3 * keys) * itemsize + (1 if itemsize >= 4 else 2) * queries * 4
-    return stream + max(mlp, rotation, merges * merging)
+    return stream + max(mlp, rotation, merges * merging + sizes.expanded * itemsize)

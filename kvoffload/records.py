@@ -91,6 +91,11 @@ class Layout(NamedTuple):
         return cls(keys.shape[1], keys.shape[3], values.shape[3], keys.dtype, values.dtype)
 
     @property
+    def folded(self) -> "Layout":
+        """The same records, read as latent attention does: both halves are the key, and the first is the value."""
+        return Layout(self.heads, self.width, self.key_width, self.dtype, self.dtype, value_in_key=True)
+
+    @property
     def dtype(self) -> torch.dtype:
         """The records' dtype, which holds both keys and values exactly."""
         return torch.promote_types(self.key_dtype, self.value_dtype)

@@ -142,7 +142,7 @@ def test_one_compiled_layer_serves_all_layers_prompts_and_caches(graphs, make, p
 
 @pytest.mark.parametrize(
     ("family", "count"),
-    [("gemma3_text", 2), ("gemma4_text", 4), ("gpt_oss", 2), ("qwen3_5_text", 1), ("gpt2", 1), ("deepseek_v3", 0)],
+    [("gemma3_text", 2), ("gemma4_text", 4), ("gpt_oss", 2), ("qwen3_5_text", 1), ("gpt2", 1), ("deepseek_v3", 1)],
 )
 def test_compiling_by_layer_on_other_families(graphs, family, count):
     model, inputs = tiny_model(family), prompt(30, (0, 4))

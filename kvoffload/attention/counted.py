@@ -32,9 +32,11 @@ def append_and_attend(
     padding: Tensor | None,
     scale: float,
     append: bool,
+    folded: bool,
 ) -> Tensor:
     """`records` has one slot more than its capacity, which takes the writes of steps past the end."""
-    capacity, layout = records.shape[0] - 1, Layout.of(keys, values)
+    capacity, stored = records.shape[0] - 1, Layout.of(keys, values)
+    layout = stored.folded if folded else stored
     if padding is not None:
         padding = padding.to(query.device)[:, :capacity].expand(query.shape[0], -1)
         if padding.shape[1] < capacity:
@@ -44,17 +46,17 @@ def append_and_attend(
         if length > capacity:
             raise over_capacity(length, capacity)
         if append:
-            layout.pack(keys, values, out=records[length - 1 : length])
+            stored.pack(keys, values, out=records[length - 1 : length])
             counter.fill_(length)
         pieces = [Piece(records[:length], 0)]
         return host_kernel.attend(
             query, pieces, layout, scale=scale, position=length - 1, padding=padding, dtype=values.dtype
         )[0]
     if append:
-        records.index_copy_(0, counter.clamp_max(capacity).long(), layout.pack(keys, values))
+        records.index_copy_(0, counter.clamp_max(capacity).long(), stored.pack(keys, values))
         counter.add_(1)
     output = _attend(records[:capacity], counter.clamp_max(capacity), query, layout, padding, scale)
-    return output.to(values.dtype).reshape(query.shape[0], 1, -1, values.shape[3]).contiguous()
+    return output.to(values.dtype).reshape(query.shape[0], 1, -1, layout.value_width).contiguous()
 
 
 def _attend(

@@ -9,6 +9,7 @@ from torch import Tensor
 from device_maps.footprint import WINDOW_TILE
 from kvoffload.attention import kernels
 from kvoffload.attention.backends import backends_for
+from kvoffload.attention.lens import Lens
 from kvoffload.attention.partial import MASKED, Partial, Stack, merge
 from kvoffload.records import Layout, Piece, runs_of
 from kvoffload.transfer.link import gather_rows
@@ -29,6 +30,10 @@ class Scoring(NamedTuple):
     """`[batch, positions]`, true where a key may be seen."""
     sinks: Tensor | None = None
     """`[query_heads]`, a logit that takes part in the softmax and has no value."""
+    lens: Lens | None = None
+    """How the records are read, if not as the keys and values that were stored."""
+    selected: Tensor | None = None
+    """`[batch, queries, positions]`, true where sparse attention lets a query see a key. It implies causality."""
 
 
 class Queries:
@@ -36,6 +41,7 @@ class Queries:
 
     def __init__(self, query: Tensor, position: int, layout: Layout, scoring: Scoring) -> None:
         """`query` is `[batch, query_heads, queries, width]`, the first of them at `position`."""
+        self._stored, layout = layout, layout if scoring.lens is None else scoring.lens.layout
         query = query.to(layout.dtype)
         self._backends = backends_for(query, layout.value_width)
         self._query = query.to(self._backends.dtype).contiguous().unflatten(1, (layout.heads, -1))
@@ -48,8 +54,27 @@ class Queries:
 
     def attend(self, piece: Piece) -> Iterator[Partial | Stack]:
         """Results for a `Merger`, which together cover `piece`."""
+        lens = self._scoring.lens
+        if lens is None or not lens.converts(piece):
+            return self._attend_piece(piece)
+        return self._attend_through(lens, piece)
+
+    def _attend_through(self, lens: Lens, piece: Piece) -> Iterator[Partial | Stack]:
+        for run in lens.runs(piece, self._stored, self._position):
+            # All query heads are one group of the stored head, however many heads it was expanded to.
+            result = merge(list(self._attend_piece(run)))
+            del run
+            yield Partial(*(part.flatten(1, 2).unflatten(1, (self._stored.heads, -1)) for part in result))
+            del result
+
+    def _attend_piece(self, piece: Piece) -> Iterator[Partial | Stack]:
+        if (selected := self._scoring.selected) is not None:
+            for run in runs_of([piece], self._max_bytes(piece)):
+                bias = kernels.bias_from(selected[:, :, run.start : run.end], self._backends.dtype)
+                yield from self._attend(self._query, run, bias, causal=False)
+            return
         if self._length > 1 and piece.start < self._position < piece.end:
-            yield from self.attend(piece.between(piece.start, self._position))
+            yield from self._attend_piece(piece.between(piece.start, self._position))
             piece = piece.between(self._position, piece.end)
         window = self._scoring.window
         if self._length > 1 and window is not None and piece.start <= self._position + self._length - 1 - window:
@@ -69,9 +94,10 @@ class Queries:
                 yield run
 
     def _max_bytes(self, piece: Piece) -> int:
+        has_bias = self._bias is not None or self._scoring.selected is not None
         is_copied = (
             piece.records.dtype != self._backends.dtype
-            or not kernels.is_fused(self._backends, has_bias=self._bias is not None, softcap=self._scoring.softcap)
+            or not kernels.is_fused(self._backends, has_bias=has_bias, softcap=self._scoring.softcap)
             or (piece.rows is not None and _repeated_rows(piece.rows) is None)
         )
         return _MAX_COPIED_BYTES if is_copied else _MAX_FUSED_BYTES

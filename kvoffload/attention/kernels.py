@@ -152,7 +152,7 @@ def _attend_once(
         flat = query.flatten(2, 3) if folds else query.flatten(1, 2)
         mask = {} if bias is None else {"attn_mask": bias}
         output, lse, *_ = backends.flash(flat, keys, values, 0.0, causal, scale=scale, **mask)
-    elif folds:
+    elif folds or group == 1:
         output, lse = _efficient(query.flatten(2, 3), keys, values, scale, bias, causal)
     else:
         # This kernel wants equal head counts: KV heads join the batch, and repeat by a stride of 0.

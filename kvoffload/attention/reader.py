@@ -64,7 +64,8 @@ class Reader:
             is_plain = scoring.softcap is None and scoring.sinks is None and piece.rows is None
             if is_resident and is_plain and length == len(pieces) == 1:
                 padding = None if padding is None else padding[:, piece.start : piece.end]
-                if (direct := attend_resident(query, piece.records, store.layout, scoring.scale, padding)) is not None:
+                layout = store.layout if scoring.lens is None else scoring.lens.layout
+                if (direct := attend_resident(query, piece.records, layout, scoring.scale, padding)) is not None:
                     return direct
             output, lse = self._on_device(store, pieces, query, position, scoring, decodes)
         if scoring.sinks is not None:

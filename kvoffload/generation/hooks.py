@@ -20,7 +20,7 @@ from device_maps.errors import UnsupportedModelError
 from kvoffload.generation import passes
 from kvoffload.generation.assistant import assistants_cache
 from kvoffload.generation.opening import Loop, Opening, Request, request_on
-from kvoffload.hf import families, wrappers
+from kvoffload.hf import families, latent, wrappers
 from kvoffload.hf.cache import BlockCache, own_cache
 from kvoffload.hf.model import ModelView
 from kvoffload.pipeline.ranks import ranks_of
@@ -47,6 +47,8 @@ def _install(view: ModelView, wrapped: wrappers.Wrappers) -> None:
         wrapped.wrap(model, compat.PREFILL, _prefill_eagerly)
         wrapped.wrap(model, "prepare_inputs_for_generation", _prepare_inputs)
         wrapped.wrap(view.decoder, "forward", passes.forward_decoder)
+    if wrapped.num_owners == 1:
+        latent.install(view.decoder, wrapped)
     ranks_of(model).install(wrapped)
     wrapped.wrap(model, "forward", passes.forward_model)
 

@@ -13,6 +13,10 @@ CONTINUES_ITS_STATE = frozenset(
     """.split()  # noqa: SIM905
 )
 
+# The method by which latent attention makes keys and values of what it has cached, and the layer that this calls.
+EXPAND = "expand_kv"
+LATENT_PROJECTION = "kv_b_proj"
+
 # Decoder arguments with an entry for each token, by the dimension of those entries.
 PER_TOKEN_ARGUMENTS = {
     "per_layer_inputs": 1,  # Gemma 3n and 4

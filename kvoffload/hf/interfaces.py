@@ -49,19 +49,25 @@ def _attention(name: str, original: Callable[..., Any], /, *args: Any, **kwargs:
         if pieces is not None and not torch.compiler.is_compiling():
             _check_belongs(update, pieces[-1].end, module, plain)
         scoring = _scoring(name, update, module, query, None if plain is None else plain.padding, kwargs)
+        output = None
         if (
             scoring is not None
             and plain is not None
             and (plain.window, plain.num_queries) == (scoring.window, query.shape[2])
         ):
             if pieces is None:
-                return update.attend_in_graph(query, scoring), None
+                output = update.attend_in_graph(query, scoring)
             # A short prompt has no KV but its own, and on a CPU the model's attention is then the quickest.
-            if not (query.is_cpu and 1 < update.keys.shape[2] == pieces[-1].end <= _SHORT_PROMPT):
-                return update.layer.attend(pieces, query, scoring), None
-            args = (module, query, update.keys, update.values, *args[4:])
+            elif (
+                query.is_cpu and 1 < update.keys.shape[2] == pieces[-1].end <= _SHORT_PROMPT and type(update) is Update
+            ):
+                args = (module, query, update.keys, update.values, *args[4:])
+            else:
+                output = update.attend(query, scoring)
         elif scoring is not None and pieces is None and _suits_sdpa(mask, scoring):
-            return update.attend_in_graph(query, scoring, mask), None  # The caller's own mask, without a graph break.
+            output = update.attend_in_graph(query, scoring, mask)  # The caller's own mask, without a graph break.
+        if output is not None:
+            return output, None
     elif not any(isinstance(argument, Deferred) for argument in (*args[2:], *kwargs.values())):
         return original(*args, **kwargs)
     return original(*map(_resolved, args), **{key: _resolved(value) for key, value in kwargs.items()})

@@ -7,11 +7,12 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
 from device_maps.errors import KVOffloadError
-from kvoffload.attention import counted
+from kvoffload.attention import counted, host
 from kvoffload.attention.device import Scoring
 from kvoffload.attention.reader import Reader
 from kvoffload.cache.sequence import Kind, Sequence
 from kvoffload.hf import ops
+from kvoffload.hf.folding import Findings
 from kvoffload.hf.loans import Loan
 from kvoffload.hf.mask import mask_sizes
 from kvoffload.hf.model import ModelView
@@ -49,6 +50,7 @@ class BlockLayer(CacheLayerMixin):
         self.handle = ops.new_handle(self)
         self.repeated: Tensor | None = None
         """The records that the last step with repeated tokens computed for them."""
+        self.findings = Findings()
         self._last_pieces: list[Piece] = []
         self._loans: dict[int, Loan] = {}
 
@@ -112,6 +114,11 @@ class BlockLayer(CacheLayerMixin):
                 output = self._reader.attend(self.store, pieces, query.detach(), scoring, decodes)
             return _without_backward(output, query)
         return self._reader.attend(self.store, pieces, query, scoring, decodes)
+
+    def may_use_host(self, num_queries: int) -> bool:
+        """Whether this step is one in which the CPU may attend to offloaded KV."""
+        step = self.sequence.step
+        return host.is_worth_moving_to(num_queries, step is not None and step.kind is not Kind.PREFILL)
 
     def read_whole(self, pieces: list[Piece], keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         all_keys, all_values = self._reader.read_whole(self.store, pieces)

@@ -13,7 +13,10 @@ from torch import Tensor
 from device_maps.errors import KVOffloadError
 from kvoffload.attention import counted
 from kvoffload.attention.device import Scoring
-from kvoffload.records import Piece, allocate
+from kvoffload.attention.lens import Lens
+from kvoffload.hf.folding import is_rounding
+from kvoffload.hf.model import ModelView
+from kvoffload.records import Layout, Piece, allocate
 from kvoffload.store.store import Store
 from kvoffload.transfer.link import is_capturing
 
@@ -22,6 +25,7 @@ class Layer(Protocol):
     """What the ops need of a cache layer."""
 
     store: Store
+    view: ModelView
     handle: Tensor
     sliding_window: int | None
 
@@ -42,13 +46,14 @@ _LIBRARY.define("length(Tensor handle) -> Tensor", tags=torch.Tag.cudagraph_unsa
 _LIBRARY.define("counted_length(Tensor counter) -> Tensor")
 _LIBRARY.define(
     "attend(Tensor(a!) handle, Tensor query, Tensor keys, Tensor values, Tensor? mask, Tensor? sinks, "
-    "float scale, float? softcap, bool append) -> Tensor",
+    "float scale, float? softcap, bool append, bool folded) -> Tensor",
     tags=torch.Tag.cudagraph_unsafe,
 )
 _LIBRARY.define(
     "attend_counted(Tensor(a!) records, Tensor(b!) counter, Tensor query, Tensor keys, Tensor values, "
-    "Tensor? padding, float scale, bool append) -> Tensor"
+    "Tensor? padding, float scale, bool append, bool folded) -> Tensor"
 )
+_LIBRARY.define("require_fold(Tensor(a!) handle, Tensor error) -> ()", tags=torch.Tag.cudagraph_unsafe)
 
 
 def new_handle(layer: Layer) -> Tensor:
@@ -74,12 +79,28 @@ def attend(
     append: bool,
 ) -> Tensor:
     states = query.detach(), keys.detach(), values.detach()
+    flags = append, scoring.lens is not None  # A graph never expands.
     is_simple = dense_mask is None and scoring.softcap is None and scoring.sinks is None
     if is_simple and query.shape[2] == 1 and (buffers := layer.lend_to_graph(query, keys, values)):
-        return torch.ops.kvoffload.attend_counted(*buffers, *states, scoring.padding, scoring.scale, append)
+        return torch.ops.kvoffload.attend_counted(*buffers, *states, scoring.padding, scoring.scale, *flags)
     mask = scoring.padding if dense_mask is None else dense_mask
     sinks = None if scoring.sinks is None else scoring.sinks.detach()
-    return torch.ops.kvoffload.attend(layer.handle, *states, mask, sinks, scoring.scale, scoring.softcap, append)
+    return torch.ops.kvoffload.attend(layer.handle, *states, mask, sinks, scoring.scale, scoring.softcap, *flags)
+
+
+def require_fold(layer: Layer, error: Tensor) -> None:
+    """A graph cannot choose the whole-layer path while it runs, so where no eager step has chosen, it must refuse."""
+    torch.ops.kvoffload.require_fold(layer.handle, error)
+
+
+@torch.library.impl(_LIBRARY, "require_fold", "CompositeExplicitAutograd")
+def _require_fold(handle: Tensor, error: Tensor) -> None:
+    layer = _LAYERS[int(handle)]
+    if not is_rounding(error, layer.view.compute_dtype):
+        raise KVOffloadError(
+            f"Layer {layer.store.index} does not expand its latents by a linear map, so it needs real "
+            "keys and values, which this graph does not build. Call reset(), and read the prompt without compiling."
+        )
 
 
 @torch.library.impl(_LIBRARY, "length", "CompositeExplicitAutograd")
@@ -105,13 +126,17 @@ def _attend(
     scale: float,
     softcap: float | None,
     append: bool,
+    folded: bool,
 ) -> Tensor:
     layer = _LAYERS[int(handle)]
     _refuse_capture(layer, query.device)
     pieces = layer.traced_pieces(keys, values, append=append)
     if mask is None or mask.ndim == 2:
-        return layer.attend(pieces, query, Scoring(scale, layer.sliding_window, softcap, mask, sinks))
+        lens = Lens(Layout.of(keys, values).folded) if folded else None
+        return layer.attend(pieces, query, Scoring(scale, layer.sliding_window, softcap, mask, sinks, lens))
     keys, values = layer.read_whole(pieces, keys, values)
+    if folded:
+        keys, values = torch.cat((keys, values), dim=3), keys
     output = torch.nn.functional.scaled_dot_product_attention(
         query, keys, values, mask[..., : keys.shape[2]], scale=scale, enable_gqa=True
     )
@@ -130,9 +155,9 @@ def _refuse_capture(layer: Layer, device: torch.device) -> None:
         )
 
 
-def _output_like(query: Tensor, values: Tensor) -> Tensor:
+def _output_like(query: Tensor, keys: Tensor, values: Tensor, folded: bool) -> Tensor:
     batch_size, heads, num_queries, _ = query.shape
-    return values.new_empty((batch_size, num_queries, heads, values.shape[3]))
+    return values.new_empty((batch_size, num_queries, heads, (keys if folded else values).shape[3]))
 
 
 @torch.library.register_fake("kvoffload::length", lib=_LIBRARY)
@@ -147,9 +172,14 @@ def _(counter: Tensor) -> Tensor:
 
 @torch.library.register_fake("kvoffload::attend", lib=_LIBRARY)
 def _(handle: Tensor, query: Tensor, keys: Tensor, values: Tensor, *rest: Any) -> Tensor:
-    return _output_like(query, values)
+    return _output_like(query, keys, values, rest[-1])
+
+
+@torch.library.register_fake("kvoffload::require_fold", lib=_LIBRARY)
+def _(handle: Tensor, error: Tensor) -> None:
+    return None
 
 
 @torch.library.register_fake("kvoffload::attend_counted", lib=_LIBRARY)
 def _(records: Tensor, counter: Tensor, query: Tensor, keys: Tensor, values: Tensor, *rest: Any) -> Tensor:
-    return _output_like(query, values)
+    return _output_like(query, keys, values, rest[-1])

@@ -22,7 +22,16 @@ class Update:
         self.is_appended = pieces is not None
         self.tensors: tuple[Tensor, Tensor] | None = None
 
-    def attend_in_graph(self, query: Tensor, scoring: Scoring, dense_mask: Tensor | None = None) -> Tensor:
+    def like(self, is_values: bool) -> Tensor:
+        """A tensor with the heads, width, dtype and device of the keys or the values."""
+        return self.values if is_values else self.keys
+
+    def attend(self, query: Tensor, scoring: Scoring) -> Tensor | None:
+        """The output of attention, or `None` where the model needs real tensors after all."""
+        assert self.pieces is not None
+        return self.layer.attend(self.pieces, query, scoring)
+
+    def attend_in_graph(self, query: Tensor, scoring: Scoring, dense_mask: Tensor | None = None) -> Tensor | None:
         append, self.is_appended = not self.is_appended, True
         return ops.attend(self.layer, query, self.keys, self.values, scoring, dense_mask, append=append)
 
@@ -50,23 +59,19 @@ class DeferredStates(Deferred):
     def shape(self) -> torch.Size:
         if (pieces := self.update.pieces) is None:
             return self.tensor().shape
-        batch_size, heads, _, width = self._new.shape
-        return torch.Size((batch_size, heads, pieces[-1].end - pieces[0].start, width))
+        _, heads, _, width = self.update.like(self.is_values).shape
+        return torch.Size((self.update.keys.shape[0], heads, pieces[-1].end - pieces[0].start, width))
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._new.dtype
+        return self.update.like(self.is_values).dtype
 
     @property
     def device(self) -> torch.device:
-        return self._new.device
+        return self.update.keys.device
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         return self if device_move(args, kwargs) == self.device else self.tensor().to(*args, **kwargs)
-
-    @property
-    def _new(self) -> Tensor:
-        return self.update.values if self.is_values else self.update.keys
 
 
 def stand_ins(layer: BlockLayer, keys: Tensor, values: Tensor, pieces: list[Piece] | None) -> tuple[Any, Any]:
