@@ -2,13 +2,17 @@
 
 from device_maps.errors import BudgetError, KVOffloadError, UnsupportedModelError
 from kvoffload.api.caches import OffloadedCache, ResidentCache
+from kvoffload.api.enable import enable
 from kvoffload.api.generate import generate
+from kvoffload.api.prefix_store import PrefixStore
 
 __all__ = [
     "BudgetError",
     "KVOffloadError",
     "OffloadedCache",
+    "PrefixStore",
     "ResidentCache",
     "UnsupportedModelError",
+    "enable",
     "generate",
 ]

@@ -1,7 +1,7 @@
 """The one-call way to generate."""
 
 import inspect
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput, Gen
 
 from device_maps import compat
 from kvoffload.api.caches import temporary_cache
+from kvoffload.api.prefix_store import PrefixStore
 from kvoffload.cache.sequence import Kind, PassEnded, Step
 from kvoffload.generation import compiled, relay
 from kvoffload.generation.opening import Opening, Request, request_on, serving
@@ -27,7 +28,7 @@ def generate(
     model: nn.Module,
     inputs: Tensor | None = None,
     *args: Any,
-    cache: BlockCache | Seq2SeqCache | None = None,
+    cache: BlockCache | Seq2SeqCache | PrefixStore | None = None,
     budget: Budget = "auto",
     **generate_kwargs: Any,
 ) -> Any:
@@ -37,13 +38,14 @@ def generate(
         model: A transformers model, on any devices.
         inputs: As in `model.generate`, and so are any further arguments by position.
         cache: A `ResidentCache` or `OffloadedCache` to use and keep. It remembers what it has read, so the next
-            call computes only what follows the longest common prefix. Without it, nothing outlives the call.
+            call computes only what follows the longest common prefix. A `PrefixStore` does so for many
+            prompts. Without it, nothing outlives the call.
         budget: The budget of the `OffloadedCache` that is made when `cache` is not given.
         **generate_kwargs: As in `model.generate`. `prefill_chunk_size` overrides the automatic chunk size,
             `compile_config` compiles decoding layer by layer, and `max_new_tokens=0` only reads the prompt.
 
     Returns:
-        What `model.generate` returns. Its `cache` field is set only if `cache` was given.
+        What `model.generate` returns. Its `cache` field is set only if `cache` was given, and is not a store.
     """
     if len(args) > len(_POSITIONAL):
         raise TypeError(f"generate() takes at most {len(_POSITIONAL) + 2} arguments by position.")
@@ -58,16 +60,21 @@ def generate(
     streamer = arguments.get("streamer")
     if streamer is not None:
         arguments["streamer"] = held = _EndHeldBack(streamer)
-    with ExitStack() as stack:
-        used = temporary_cache(model, budget) if given is None else given
-        if given is None:
-            stack.callback(used.close)
+    with cache_for_call(model, given, budget) as used:
         output = _generate_on(model, pretrained, used, arguments)
     if streamer is not None and held.has_ended:
         streamer.end()
-    if given is None and isinstance(output, dict) and "cache" in output:
+    if given is not used and isinstance(output, dict) and "cache" in output:
         return type(output)(**{name: value for name, value in output.items() if name != "cache"})
     return output
+
+
+def cache_for_call(
+    model: nn.Module, given: BlockCache | Seq2SeqCache | PrefixStore | None, budget: Budget
+) -> AbstractContextManager[BlockCache | Seq2SeqCache]:
+    if given is None:
+        return temporary_cache(model, budget)
+    return given.lend() if isinstance(given, PrefixStore) else nullcontext(given)
 
 
 def _generate_on(model: Any, pretrained: PreTrainedModel, shown: BlockCache | Seq2SeqCache, arguments: Any) -> Any:
@@ -133,12 +140,14 @@ def _compiles_by_layer(cache: BlockCache, config: GenerationConfig) -> bool:
     return bool(is_wanted) and not config.disable_compile and not cache.view.is_compiled
 
 
-def _given_cache(cache: Any, past_key_values: Any, budget: Budget) -> BlockCache | Seq2SeqCache | None:
+def _given_cache(cache: Any, past_key_values: Any, budget: Budget) -> BlockCache | Seq2SeqCache | PrefixStore | None:
     if cache is not None and past_key_values is not None:
         raise ValueError("Pass the cache once, as `cache`.")
     cache = past_key_values if cache is None else cache
-    if cache is not None and not isinstance(cache, BlockCache | Seq2SeqCache):
-        raise ValueError(f"`cache` must be a ResidentCache or an OffloadedCache, not a {type(cache).__name__}.")
+    if cache is not None and not isinstance(cache, BlockCache | Seq2SeqCache | PrefixStore):
+        raise ValueError(
+            f"`cache` must be a ResidentCache or an OffloadedCache, or a PrefixStore, not a {type(cache).__name__}."
+        )
     if cache is not None and budget != "auto":
         raise ValueError("Pass `cache` or `budget`, not both: a cache has the budget that it was made with.")
     return cache.cache if isinstance(cache, Opening) else cache

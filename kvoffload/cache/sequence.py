@@ -75,6 +75,8 @@ class State(Protocol):
     def clear(self) -> None: ...
     def snapshot(self) -> Snapshot: ...
     def restore(self, snapshot: Snapshot) -> None: ...
+    def held(self) -> list[Tensor]: ...
+    def move(self, *, to_host: bool) -> None: ...
     def tensors(self) -> dict[str, Tensor]: ...
     def fill(self, tensors: dict[str, Tensor], length: int) -> None: ...
 
@@ -275,6 +277,18 @@ class Sequence:
                 self.lead = store if original is source.lead else self.lead
             if self.state and source.state:
                 self.state.restore(source.state.snapshot())
+
+    def loose_tensors(self) -> list[Tensor]:
+        """What it holds outside its stores' segments."""
+        in_stores = [tensor for store in self.stores for tensor in store.loose_tensors()]
+        return in_stores + (self.state.held() if self.state else [])
+
+    def park(self) -> None:
+        """Moves those tensors to the CPU. From then on the sequence is only good to `take` from."""
+        for store in self.stores:
+            store.park()
+        if self.state:
+            self.state.move(to_host=True)
 
     def reset(self) -> None:
         self._acquire()

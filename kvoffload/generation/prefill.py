@@ -173,7 +173,11 @@ class Prefill:
         holds_as_many = self._cache.has_state and self._sequence.length == prompt.end
         if self._wants_none and (holds_as_many or not self._obstacle):
             most = prompt.end
-        return finder.find(self._marks, most, self._uncuttable)
+        supplier, parting = self._cache.supplier, 0
+        if supplier is not None and finder.context is not None and not self._sequence.length:
+            parting = supplier(self._marks, finder.context, lambda n: cut_before(min(n, most), self._uncuttable))
+        prefix = finder.find(self._marks, most, self._uncuttable)
+        return prefix._replace(parting=max(prefix.parting, self._ranks.least(parting))) if supplier else prefix
 
     def _check_room(self) -> None:
         prompt, request, sequence = self._prompt, self._request, self._sequence

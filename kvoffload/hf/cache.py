@@ -1,7 +1,7 @@
 """transformers' `Cache` interface on top of a `Sequence`, and our additions to it."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +33,7 @@ from kvoffload.hf.stats import Stats, Tally
 from kvoffload.hf.stock_state import StockState
 from kvoffload.prefix import files
 from kvoffload.prefix.checkpoints import Checkpoints
+from kvoffload.prefix.fingerprint import Context
 from kvoffload.prefix.transcript import Transcript
 from kvoffload.store.fixed import FixedStore
 from kvoffload.store.ledger import Ledger
@@ -82,6 +83,8 @@ class BlockCache(compat.UsersCache, Cache):
         self.checkpoints = Checkpoints(self.sequence)
         self.sequence.followers += [self.transcript, self.checkpoints]
         self.tally = Tally()
+        self.supplier: Callable[[Tensor, Context, Callable[[int], int]], int] | None = None
+        """Fills the empty cache once prefill knows the prompt, as `Shelf.fill` describes."""
         self._shared = Shared(view, self.sequence, self.transcript, Reader(options.decode))
         self.cross_layers: list[CrossLayer] = []
         self._replace_layers(state)
@@ -105,12 +108,12 @@ class BlockCache(compat.UsersCache, Cache):
     def save(self, path: str | os.PathLike[str], *, notes: Mapping[str, str] | None = None) -> None:
         """Writes the cache to a safetensors file, which replaces `path` only once it is complete."""
         with self.idle():
-            files.save(self._saveable(), Path(path).expanduser(), notes or {})
+            files.save(self.saveable(), Path(path).expanduser(), notes or {})
 
     def load(self, path: str | os.PathLike[str]) -> Self:
         """Replaces the contents with those of a file that `save` wrote for the same model."""
         with self.idle():
-            files.load(self._saveable(), Path(path).expanduser())
+            files.load(self.saveable(), Path(path).expanduser())
         return self
 
     def reset(self) -> None:
@@ -301,7 +304,7 @@ class BlockCache(compat.UsersCache, Cache):
             if getattr(layer, "record_past", False):
                 layer.record_past = False
 
-    def _saveable(self) -> files.Saveable:
+    def saveable(self) -> files.Saveable:
         parts = self.view.model, self.sequence, self.transcript, self.checkpoints
         return files.Saveable(*parts, self._windows, self.options.int8)
 

@@ -78,6 +78,16 @@ class StockState:
             elif hasattr(layer, "record_past"):
                 layer.record_past = False
 
+    def held(self) -> list[Tensor]:
+        return list(_tensors_in([self._attributes(index, layer) for index, layer in self._layers.items()]))
+
+    def move(self, *, to_host: bool) -> None:
+        """To the CPU, or back to each layer's device."""
+        for index, layer in self._layers.items():
+            attributes, device = self._attributes(index, layer), "cpu" if to_host else self._resolver.best_guess(index)
+            moved = {id(tensor): tensor.to(device) for tensor in _tensors_in(attributes)}
+            vars(layer).update(copy.deepcopy(attributes, moved))
+
     def tensors(self) -> dict[str, Tensor]:
         """By their names in a saved file."""
         tensors: dict[str, Tensor] = {}

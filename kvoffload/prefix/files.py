@@ -21,11 +21,11 @@ from kvoffload.records import BLOCK_BYTES, Layout, Piece, runs_of
 from kvoffload.store.store import Store
 from kvoffload.transfer import tensor_file
 from kvoffload.transfer.link import send
-from kvoffload.transfer.tensor_file import Entry, TensorFile
+from kvoffload.transfer.tensor_file import Entry, TensorFile, Tensors
 
 FORMAT = "kvoffload"
 VERSION = 2
-_MARKS = ("token_ids", "token_roles", "token_positions", "token_given_ids", "token_last_axis")
+MARKS = ("token_ids", "token_roles", "token_positions", "token_given_ids", "token_last_axis")
 _RECORDS = ("quantized", "records")
 _STATE = re.compile(r"layers\.\d+\.(conv|recurrent)\.\d+")
 _DIGEST_LENGTH = 64
@@ -44,6 +44,15 @@ class Saveable(NamedTuple):
 
 
 def save(cache: Saveable, path: Path, notes: Mapping[str, str]) -> None:
+    # The file names the weights as they are now, so KV from earlier weights must not be vouched for.
+    context = cache.transcript.context
+    is_current = context is None or context.weights == context_of(cache.model, None).weights
+    entries, metadata = contents(cache, weights_digest(cache.model, VERSION), is_current)
+    tensor_file.write(path, entries, metadata | {"notes": json.dumps(dict(notes))})
+
+
+def contents(cache: Saveable, digest: str, is_current: bool = True) -> tuple[dict[str, Entry], dict[str, str]]:
+    """What a file holds. `is_current` says whether the weights of this digest are those that computed the KV."""
     sequence = cache.sequence
     entries = {name: Entry.of(state) for name, state in sequence.state.tensors().items()} if sequence.state else {}
     layouts = {}
@@ -57,43 +66,53 @@ def save(cache: Saveable, path: Path, notes: Mapping[str, str]) -> None:
     metadata = {
         "format": FORMAT,
         "version": str(VERSION),
-        "model": weights_digest(cache.model, VERSION),
+        "model": digest,
         "model_type": cache.model.config.model_type,
         "tokens": str(sequence.length),
         "layers": json.dumps(layouts),
         "windows": json.dumps(cache.windows),
-        "notes": json.dumps(dict(notes)),
     }
-    _add_transcript(cache, entries, metadata)
+    _add_transcript(cache, entries, metadata, is_current)
     _add_checkpoints(cache.checkpoints, entries, metadata)
-    tensor_file.write(path, entries, metadata)
+    return entries, metadata
+
+
+def record_names(index: int) -> list[str]:
+    """Of a layer's 8-bit records, and of the exact ones that follow them."""
+    return [f"layers.{index}.{kind}" for kind in _RECORDS]
 
 
 def load(cache: Saveable, path: Path) -> None:
     """Everything that can be wrong with the file, or with the room for it, is found before the cache is touched."""
-    sequence = cache.sequence
     with _opened(path) as file:
-        _check_belongs(cache, file, path)
-        tokens, layers = int(file.metadata["tokens"]), _layers_in(sequence, file)
-        state = {name: file.describe(name) for name in file if _STATE.fullmatch(name)}
-        transcript = _read_transcript(cache.model, file)
-        sequence.check_room(tokens)
+        file.verify()
+        load_from(cache, file, path, weights_digest(cache.model, int(file.metadata["version"])))
+
+
+def load_from(cache: Saveable, file: Tensors, path: Path, digest: str) -> None:
+    """Loads a file that has been verified, for weights that have this digest."""
+    sequence = cache.sequence
+    _check_belongs(cache, file, path, digest)
+    tokens, layers = int(file.metadata["tokens"]), _layers_in(sequence, file)
+    state = {name: file.describe(name) for name in file if _STATE.fullmatch(name)}
+    transcript = _read_transcript(cache.model, file)
+    sequence.check_room(tokens)
+    try:
+        if layers or state:
+            with cache.checkpoints.yielding():
+                _check_fits(sequence, tokens, layers, state)
+        sequence.rewind(0)
         try:
-            if layers or state:
-                with cache.checkpoints.yielding():
-                    _check_fits(sequence, tokens, layers, state)
-            sequence.rewind(0)
-            try:
-                if sequence.state and state:
-                    sequence.state.fill({name: file.read(name) for name in state}, tokens)
-                _fill(sequence, file, tokens, layers)
-                cache.transcript.take(transcript)
-                _read_checkpoints(cache.checkpoints, file)
-            except BaseException:
-                sequence.reset()
-                raise
-        finally:
-            sequence.ledger.expect(0)
+            if sequence.state and state:
+                sequence.state.fill({name: file.read(name) for name in state}, tokens)
+            _fill(sequence, file, tokens, layers)
+            cache.transcript.take(transcript)
+            _read_checkpoints(cache.checkpoints, file)
+        except BaseException:
+            sequence.reset()
+            raise
+    finally:
+        sequence.ledger.expect(0)
 
 
 def read_notes(path: Path) -> dict[str, str]:
@@ -104,7 +123,7 @@ def read_notes(path: Path) -> dict[str, str]:
 def saved_ids(path: Path) -> Tensor | None:
     """The token ids that the file records, `[rows, tokens]`."""
     with _opened(path) as file:
-        name = next((name for name in (_MARKS[Mark.ID], _MARKS[Mark.CONTENT]) if name in file), None)
+        name = next((name for name in (MARKS[Mark.ID], MARKS[Mark.CONTENT]) if name in file), None)
         return None if name is None else file.read(name)
 
 
@@ -135,16 +154,15 @@ def _record_entries(store: Store) -> Iterator[tuple[str, Entry]]:
             yield f"layers.{store.index}.{kind}", Entry(shape, records.dtype, on_host(store, chosen))
 
 
-def _add_transcript(cache: Saveable, entries: dict[str, Entry], metadata: dict[str, str]) -> None:
+def _add_transcript(cache: Saveable, entries: dict[str, Entry], metadata: dict[str, str], is_current: bool) -> None:
     transcript = cache.transcript
     if transcript.length:
         marks = transcript.marks[:, : cache.sequence.length]
-        entries |= {name: Entry.of(mark) for name, mark in zip(_MARKS, marks.unbind(2), strict=True)}
+        entries |= {name: Entry.of(mark) for name, mark in zip(MARKS, marks.unbind(2), strict=True)}
     if transcript.handmade_from is not None:
         metadata["handmade_from"] = str(transcript.handmade_from)
-    # The file names the weights as they are now, so KV from earlier weights must not be vouched for.
     if (context := transcript.context) is not None:
-        is_current = context.regime is not None and context.weights == context_of(cache.model, None).weights
+        is_current = is_current and context.regime is not None
         metadata["context"] = f"{metadata['model']}{context.settings}{context.regime}" if is_current else ""
     if (witness := transcript.witness) is not None:
         metadata["witness_end"] = str(witness.end)
@@ -152,11 +170,11 @@ def _add_transcript(cache: Saveable, entries: dict[str, Entry], metadata: dict[s
         entries |= {f"witness.outputs.{index}": Entry.of(tensor) for index, tensor in enumerate(witness.outputs)}
 
 
-def _read_transcript(model: PreTrainedModel, file: TensorFile) -> Transcript:
+def _read_transcript(model: PreTrainedModel, file: Tensors) -> Transcript:
     transcript, metadata = Transcript(), file.metadata
-    if _MARKS[0] in file:
+    if MARKS[0] in file:
         # Version 1 lacks the last two marks. For plain text they equal the first and the third.
-        names = _MARKS if _MARKS[-1] in file else (*_MARKS[:3], _MARKS[Mark.CONTENT], _MARKS[Mark.POSITION])
+        names = MARKS if MARKS[-1] in file else (*MARKS[:3], MARKS[Mark.CONTENT], MARKS[Mark.POSITION])
         transcript.note(0, torch.stack([file.read(name) for name in names], dim=2))
     if (context := metadata.get("context")) is not None:
         settings, regime = context[_DIGEST_LENGTH : 2 * _DIGEST_LENGTH], context[2 * _DIGEST_LENGTH :]
@@ -179,7 +197,7 @@ def _add_checkpoints(checkpoints: Checkpoints, entries: dict[str, Entry], metada
         entries |= {f"checkpoints.{each.length}.{name}": entry for name, entry in each.contents.entries().items()}
 
 
-def _read_checkpoints(checkpoints: Checkpoints, file: TensorFile) -> None:
+def _read_checkpoints(checkpoints: Checkpoints, file: Tensors) -> None:
     for length, earliest, rows in json.loads(file.metadata.get("checkpoints", "[]")):
         prefix = f"checkpoints.{length}."
         entries = {
@@ -190,10 +208,9 @@ def _read_checkpoints(checkpoints: Checkpoints, file: TensorFile) -> None:
         checkpoints.add(length, earliest, tuple(rows), entries)
 
 
-def _check_belongs(cache: Saveable, file: TensorFile, path: Path) -> None:
+def _check_belongs(cache: Saveable, file: Tensors, path: Path, digest: str) -> None:
     metadata = file.metadata
-    file.verify()
-    if metadata["model"] != weights_digest(cache.model, int(metadata["version"])):
+    if metadata["model"] != digest:
         raise KVOffloadError(
             f"{path} was saved from another model: a {metadata['model_type']} whose weights or dtype differ from "
             "this one's. Load it with that model, or use another file."
@@ -212,11 +229,11 @@ class _SavedLayer(NamedTuple):
     names: list[str]
 
 
-def _layers_in(sequence: Sequence, file: TensorFile) -> list[_SavedLayer]:
+def _layers_in(sequence: Sequence, file: Tensors) -> list[_SavedLayer]:
     stores = {store.index: store for store in sequence.stores + sequence.cross_stores}
     layers = []
     for index, (length, key_width, value_width, *dtypes) in json.loads(file.metadata["layers"]).items():
-        names = [name for kind in _RECORDS if (name := f"layers.{index}.{kind}") in file]
+        names = [name for name in record_names(index) if name in file]
         _, batch_size, heads, _ = file.describe(names[0]).shape
         layout = Layout(heads, key_width, value_width, *(getattr(torch, dtype) for dtype in dtypes))
         layers.append(_SavedLayer(stores[int(index)], layout, batch_size, length, names))
@@ -233,7 +250,7 @@ def _check_fits(sequence: Sequence, tokens: int, layers: list[_SavedLayer], stat
     sequence.ledger.check_fits([(tokens, batch_size)], layouts, state_bytes)
 
 
-def _fill(sequence: Sequence, file: TensorFile, tokens: int, layers: list[_SavedLayer]) -> None:
+def _fill(sequence: Sequence, file: Tensors, tokens: int, layers: list[_SavedLayer]) -> None:
     ledger = sequence.ledger
     ledger.expect(tokens + min(tokens // 8, 1024))  # Room for a question and its answer.
     for layer in layers:

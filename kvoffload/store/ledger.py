@@ -105,7 +105,7 @@ class Ledger:
             self._reserved = None
             own = (s for store in stores.values() for s in store.segments if s.tier is Tier.DISK and not s.is_shared)
             if (more := for_disk - sum(segment.buffer.nbytes for segment in own)) > 0:
-                reserved = self.pool.file.reserve(more)
+                reserved = self.pool.extent(more, reserves=True)
         self._plan(spans, slack, reserved)
         self._is_checked = layouts is not None
 
@@ -139,6 +139,8 @@ class Ledger:
         """After a step: moves KV on if state outside the stores has grown, or raises if the budget cannot hold it."""
         before, state = self._other_bytes, self.shares.other_state()
         self._other_bytes = sum(sum(sizes.values()) for sizes in state.values())
+        if self._other_bytes != before and (keeper := self.shares.keeper()) is not None:
+            keeper.make_room_everywhere()
         if self._other_bytes == before or not self._over_budget():
             return
         self.free_staging()
@@ -257,7 +259,7 @@ class Ledger:
         reserved = self._reserved
         if reserved is not None and reserved.size >= unit:
             return reserved.split(min(size, reserved.size // unit * unit))
-        return self.pool.file.take(size)
+        return self.pool.extent(size)
 
     def ring(self, device: torch.device, store: Holder) -> ReadAhead:
         """The calling thread's staging on `device`, at the size that this sequence's budget gives it."""
@@ -270,6 +272,7 @@ class Ledger:
             size = shares.staging[device] = shares.staging_bytes(device, shares.widest_token, other)
         ring = self._staging.rings.get(key) or self._staging.add_ring(*key)
         if ring.slot_bytes != size // NUM_SLOTS:
+            self.pool.make_room(device, 0)  # It is counted already.
             ring.resize(size // NUM_SLOTS)
         if device != CPU:
             ring.traffic = self.uploads

@@ -47,6 +47,15 @@ class Limits:
         self._last = {}
 
 
+def split_disk(budget: Budget) -> tuple[Budget, int | None]:
+    """The budget for memory, and the size that it gives for `"disk"`."""
+    if not isinstance(budget, Mapping):
+        return budget, None
+    on_disk = budget.get("disk", "auto")
+    in_memory = {key: size for key, size in budget.items() if key != "disk"}
+    return in_memory, None if _is_auto(on_disk) else parse_size(on_disk)
+
+
 def _is_auto(size: Size) -> bool:
     return isinstance(size, str) and size.strip().lower() == "auto"
 

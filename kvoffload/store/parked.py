@@ -20,13 +20,15 @@ class Parked:
     def __init__(self, pool: Pool, entries: Mapping[str, Entry], *, on_disk: bool, gpu: torch.device | None) -> None:
         """The entries' parts may be on GPUs if `gpu` names one of those. The host does not wait for them."""
         self.nbytes = self.size_of(entries)
-        self._file = Written(pool.file.take(self.nbytes)) if on_disk else None
+        self._file = Written(pool.extent(self.nbytes)) if on_disk else None
+        pool.make_room(CPU, 0 if on_disk else self.nbytes)
         if on_disk:
             memory = torch.empty(self.nbytes, dtype=torch.uint8, device="meta")
         elif gpu is not None:
             memory = allocate_host((self.nbytes,), torch.uint8, gpu)
         else:
             memory = allocate_records((self.nbytes,), torch.uint8, CPU)
+        self.memory = memory
         self._places: dict[str, Tensor] = {}
         self._arrivals: dict[torch.device, torch.cuda.Event] = {}
         for place, (name, entry) in zip(memory.split(list(map(_size, entries.values()))), entries.items(), strict=True):

@@ -2,17 +2,29 @@
 
 import os
 import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import Protocol
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-from kvoffload.transfer.disk import DiskMapper, DiskReader, SpillFile
+from kvoffload.transfer.disk import DiskMapper, DiskReader, Extent, SpillFile
 from kvoffload.transfer.link import Link
 from kvoffload.transfer.read_ahead import Mover, ReadAhead
 
 CPU = torch.device("cpu")
+
+
+class Keeper(Protocol):
+    """Holds idle sequences within the budget of the running one, and so is asked before each allocation."""
+
+    def idle_bytes(self, place: torch.device) -> int: ...
+    def make_room(self, place: torch.device, size: int) -> None: ...
+    def make_room_everywhere(self) -> None: ...
+    def spilling(self, size: int) -> AbstractContextManager[None]: ...
 
 
 class Staging:
@@ -53,6 +65,8 @@ class Pool:
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder
         self.process = os.getpid()
+        self.keeper: Callable[[], Keeper | None] = lambda: None
+        """A weak reference, since the keeper's sequences refer to the pool."""
         self._files: WeakValueDictionary[int, SpillFile] = WeakValueDictionary()
         if folder is not None:
             SpillFile(folder)  # A folder that cannot be written to is refused before any work is done.
@@ -66,6 +80,20 @@ class Pool:
         assert self.folder is not None
         return self._files.get(os.getpid()) or self._files.setdefault(os.getpid(), SpillFile(self.folder))
 
+    def make_room(self, device: torch.device, size: int) -> None:
+        """Before `size` bytes are allocated there."""
+        if (keeper := self.keeper()) is not None:
+            keeper.make_room(device, size)
+
+    def extent(self, size: int, *, reserves: bool = False) -> Extent:
+        """A range of the spill file. If it `reserves`, the disk is known to have the room."""
+        with keeper.spilling(size) if (keeper := self.keeper()) is not None else nullcontext():
+            return self.file.reserve(size) if reserves else self.file.take(size)
+
+    def spilled_bytes(self) -> int:
+        file = self._files.get(os.getpid())
+        return 0 if file is None else file.used_bytes
+
     def link(self, device: torch.device) -> Link:
         return self._links.get(device) or self._links.setdefault(device, Link(device))
 
@@ -73,6 +101,10 @@ class Pool:
         """All downloads from a GPU go in order through one link, so a slab's last one vouches for the others."""
         with self._downloading:  # The link's relay to pageable memory carries one copy at a time.
             return self.link(source.device).download(source, target)
+
+    def upload(self, source: Tensor, target: Tensor, origin: torch.cuda.Event | None) -> None:
+        with self._downloading:
+            self.link(target.device).upload(source, target, origin)
 
     def free_relays(self) -> None:
         for link in list(self._links.values()):

@@ -31,6 +31,12 @@ class QuantizedStore(Store):
     def device_bytes(self) -> int:
         return super().device_bytes + self._exact.nbytes
 
+    def loose_tensors(self) -> list[Tensor]:
+        return [self._exact]
+
+    def park(self) -> None:
+        self._exact = self._exact.cpu()
+
     def pieces(self, first: int = 0) -> list[Piece]:
         exact = [self._exact_piece().between(first, self.length)] if self._num_exact else []
         return super().pieces(first) + exact
@@ -77,6 +83,7 @@ class QuantizedStore(Store):
         self.clear()
         super().place(layout, batch_size, device)
         shape = (self._exact_capacity(), batch_size, layout.heads, layout.width)
+        self.ledger.pool.make_room(device, torch.Size(shape).numel() * layout.dtype.itemsize)
         self._exact = allocate(shape, layout.dtype, device=device)
 
     def _exact_capacity(self) -> int:
@@ -91,6 +98,7 @@ class QuantizedStore(Store):
 
     def _hold_exact(self, records: Tensor, capacity: int) -> None:
         if self._exact.shape != (shape := (capacity, *records.shape[1:])):
+            self.ledger.pool.make_room(self.device, torch.Size(shape).numel() * records.itemsize)
             self._exact = allocate(shape, records.dtype, device=self.device)
         self._num_exact = records.shape[0]
         self._exact[: self._num_exact].copy_(records)

@@ -14,7 +14,7 @@ from device_maps.resolver import DeviceResolver
 from device_maps.sizes import format_size
 from kvoffload.records import Layout, Tier
 from kvoffload.store.limits import Limits
-from kvoffload.store.pool import CPU
+from kvoffload.store.pool import CPU, Keeper
 from kvoffload.store.segment import Segment
 from kvoffload.store.sizing import Room
 
@@ -80,6 +80,8 @@ class Shares:
         """The batch of the other state, while it is not that of the stores."""
         self.parked_bytes = self.parked_on_disk = 0
         """What checkpoints take of host memory and of the disk."""
+        self.keeper: Callable[[], Keeper | None] = lambda: None
+        """That of the idle sequences whose memory this one may take."""
         self._activation_bytes = activation_bytes
         self._limits: dict[torch.device, int] = {}
         self._divisions: dict[torch.device, _Division] = {}
@@ -125,6 +127,8 @@ class Shares:
         if device not in self._limits:
             computes = device != CPU or CPU in map(self.resolver.best_guess, self.stores)
             held = self.held_bytes()
+            if (keeper := self.keeper()) is not None:
+                held[device] += keeper.idle_bytes(device)
             self._limits[device] = self.limits.limit(
                 device,
                 computes=computes,

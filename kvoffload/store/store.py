@@ -92,6 +92,13 @@ class Store:
     def device_bytes(self) -> int:
         return sum(segment.buffer.nbytes for segment in self.segments if segment.tier is Tier.DEVICE)
 
+    def loose_tensors(self) -> list[Tensor]:
+        """What it holds besides its segments."""
+        return []
+
+    def park(self) -> None:
+        """Moves those tensors to the CPU. From then on the store is only good to `take` from."""
+
     def window_start(self, position: int) -> int:
         return window_start(self.window, position)
 
@@ -320,6 +327,7 @@ class Store:
 
     def _allocate(self, capacity: int) -> Tensor:
         width, dtype = self.record_format(self.layout)
+        self.ledger.pool.make_room(self.device, capacity * self.token_bytes)
         return allocate_records((capacity, self.batch_size, self.layout.heads, width), dtype, self.device)
 
     def _forget_before(self, position: int) -> None:

@@ -54,6 +54,22 @@ def through_host(ring: ReadAhead, uploading: Iterator[Piece], read: Iterator[Pie
         ring.mover.wait_for_uploads()
 
 
+def downloaded(ledger: Ledger, buffer: Tensor) -> tuple[Tensor, torch.cuda.Event]:
+    """A copy of a GPU's buffer in host memory, and the event of its arrival."""
+    copy = allocate_host(buffer.shape, buffer.dtype, buffer.device)
+    ledger.downloads.bytes += buffer.nbytes
+    return copy, ledger.pool.download(buffer, copy)
+
+
+def uploaded(ledger: Ledger, segment: Segment, tokens: int, device: torch.device) -> Tensor:
+    """A copy on `device` of the first slots of a host segment's buffer."""
+    source = segment.buffer[:tokens]
+    copy = allocate_records(source.shape, source.dtype, device)
+    ledger.pool.upload(source, copy, segment.origin)
+    ledger.uploads.bytes += source.nbytes
+    return copy
+
+
 def distinct_rows(segments: Sequence[Segment], batch_size: int) -> tuple[list[tuple[int, ...]], tuple[int, ...] | None]:
     """The rows of one buffer for all of `segments`, each as its stored row in each; and the batch's map to them."""
     paths = list(zip(*(segment.rows or range(batch_size) for segment in segments), strict=True))
@@ -119,12 +135,14 @@ def _empty(
     start: int,
     rows: tuple[int, ...] | None,
 ) -> Segment:
+    if tier is not Tier.DISK:
+        ledger.pool.make_room(store.device if tier is Tier.DEVICE else CPU, torch.Size(shape).numel() * dtype.itemsize)
     if tier is Tier.DEVICE:
         return Segment(allocate_records(shape, dtype, store.device), start, start, tier, rows)
     if tier is Tier.HOST:  # An event that was never recorded has nothing to wait for.
         return Segment(allocate_host(shape, dtype, store.device), start, start, tier, rows, torch.cuda.Event())
     buffer = torch.empty(shape, dtype=dtype, device="meta")
-    return Segment(buffer, start, start, tier, rows, on_disk=Written(ledger.pool.file.take(buffer.nbytes)))
+    return Segment(buffer, start, start, tier, rows, on_disk=Written(ledger.pool.extent(buffer.nbytes)))
 
 
 def _write(ledger: Ledger, segment: Segment, records: Tensor, slots: Tensor) -> None:

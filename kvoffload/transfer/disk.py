@@ -61,6 +61,11 @@ class SpillFile:
         self._lock = threading.Lock()  # Forks share a file and may run on different threads.
         self.readers = ThreadPoolExecutor(NUM_SLOTS, thread_name_prefix="kvoffload-disk")
 
+    @property
+    def used_bytes(self) -> int:
+        with self._locked():
+            return self._size - sum(end - start for start, end in self._vacant)
+
     def fileno(self) -> int:
         if os.getpid() != self._process:  # The parent goes on reusing the file, and its threads and locks are not here.
             raise KVOffloadError(

@@ -155,6 +155,14 @@ class Link:
         self.downloaded_bytes += source.nbytes
         return self._copy(target, source, self._downloads)
 
+    def upload(self, source: Tensor, target: Tensor, origin: torch.cuda.Event | None) -> None:
+        """Copies memory from `allocate_host` once `origin` has written it, for kernels that are queued from now on."""
+        compute = torch.cuda.current_stream(self.device)
+        if origin is not None:
+            origin.synchronize()  # Pageable memory is read by the host.
+        self._copy(target, source, compute)
+        self.uploaded_bytes += source.nbytes
+
     def wait_for_uploads(self) -> None:
         """Lets the CPU overwrite what the uploads so far were reading."""
         self._uploads.synchronize()

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -52,8 +52,8 @@ class Entry(NamedTuple):
         )
 
 
-def write(path: Path, entries: dict[str, Entry], metadata: dict[str, str]) -> None:
-    """Replaces `path` once the new file is complete and on the disk. Only its owner can read it."""
+def _header(entries: dict[str, Entry], metadata: dict[str, str]) -> tuple[bytes, int]:
+    """The header, and the size of the data that follows it."""
     header: dict[str, object] = {"__metadata__": metadata}
     size = 0
     for name, (shape, dtype, _) in {
@@ -64,9 +64,23 @@ def write(path: Path, entries: dict[str, Entry], metadata: dict[str, str]) -> No
         header[name] = {"dtype": _NAMES[dtype], "shape": shape, "data_offsets": (start, size)}
     encoded = json.dumps(header).encode()
     encoded += b" " * (-len(encoded) % 8)
+    return len(encoded).to_bytes(8, "little") + encoded, size
+
+
+def size_of(entries: dict[str, Entry], metadata: dict[str, str]) -> int:
+    """Of the file that `write` would write."""
+    header, size = _header(entries, metadata)
+    return len(header) + size
+
+
+def write(path: Path, entries: dict[str, Entry], metadata: dict[str, str], *, in_background: bool = False) -> None:
+    """Replaces `path` once the new file is complete and on the disk. Only its owner can read it.
+
+    In the background it starts no threads: they would slow the model, and none can start while Python exits.
+    """
 
     def contents() -> Iterator[bytes | memoryview]:
-        yield len(encoded).to_bytes(8, "little") + encoded
+        yield _header(entries, metadata)[0]
         for entry in entries.values():
             yield from (bytes_of(part.contiguous()) for part in entry.parts if part.numel())
 
@@ -76,7 +90,7 @@ def write(path: Path, entries: dict[str, Entry], metadata: dict[str, str]) -> No
             with open(descriptor, "wb") as file:
                 file.writelines(contents())
                 file.flush()
-                file.write(_checksum(descriptor, file.tell()))
+                file.write(_checksum(descriptor, file.tell(), in_background))
                 file.flush()
                 os.fsync(descriptor)
             os.replace(temporary, path)
@@ -86,7 +100,7 @@ def write(path: Path, entries: dict[str, Entry], metadata: dict[str, str]) -> No
         raise KVOffloadError(f"Cannot save to {path}: {error.strerror}. Any earlier file there is intact.") from error
 
 
-def _checksum(descriptor: int, size: int) -> bytes:
+def _checksum(descriptor: int, size: int, in_this_thread: bool = False) -> bytes:
     """The CRC-32 of the CRC-32s of each MiB, which threads can compute at the speed of a fast disk."""
 
     def of_part(start: int) -> bytes:
@@ -95,7 +109,20 @@ def _checksum(descriptor: int, size: int) -> bytes:
             return zlib.crc32(part).to_bytes(4, "little")
 
     with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as threads:
-        return zlib.crc32(b"".join(threads.map(of_part, range(0, size, _PART_BYTES)))).to_bytes(4, "little")
+        starts = range(0, size, _PART_BYTES)
+        parts = map(of_part, starts) if in_this_thread or len(starts) == 1 else threads.map(of_part, starts)
+        return zlib.crc32(b"".join(parts)).to_bytes(4, "little")
+
+
+class Tensors(Protocol):
+    """What is read of a `TensorFile`, or of several that stand for one."""
+
+    metadata: dict[str, str]
+
+    def __contains__(self, name: str) -> bool: ...
+    def __iter__(self) -> Iterator[str]: ...
+    def describe(self, name: str) -> Tensor: ...
+    def read(self, name: str, start: int = 0, end: int | None = None) -> Tensor: ...
 
 
 class TensorFile:
