@@ -154,6 +154,8 @@ def _scales(quantized: Tensor) -> tuple[Tensor, ...]:
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, **where: Any) -> Tensor:
     """An empty tensor that can be written in place both inside and outside `inference_mode`."""
+    if not torch.is_inference_mode_enabled():
+        return torch.empty(shape, dtype=dtype, **where)
     with torch.inference_mode(False):
         return torch.empty(shape, dtype=dtype, **where)
 
