@@ -65,6 +65,7 @@ own_parameters: Callable[[nn.Module], dict[str, Tensor | None]] = _getter(nn.Mod
 own_buffers: Callable[[nn.Module], dict[str, Tensor | None]] = _getter(nn.Module(), "_buffers")
 own_modules: Callable[[nn.Module], dict[str, nn.Module | None]] = _getter(nn.Module(), "_modules")
 unsaved_buffers: Callable[[nn.Module], set[str]] = _getter(nn.Module(), "_non_persistent_buffers_set")
+_pre_hooks, _hooks = (_getter(nn.Module(), name) for name in ("_forward_pre_hooks", "_forward_hooks"))
 _compiled_call = _getter(nn.Module, "_compiled_call_impl")
 
 stock_mask_functions: dict[str, Callable[..., Any]] = find(
@@ -79,6 +80,7 @@ _from_config = _getter(PreTrainedModel, "_from_config")
 TAKE_LOOP_ARGUMENTS = _method_name("_extract_generation_mode_kwargs")
 PREPARE_CONFIG = _method_name("_prepare_generation_config")
 PREPARE_PROMPT = _method_name("_prepare_model_inputs")
+ENCODE_MEDIA = _method_name("_prepare_multimodal_encoder_kwargs_for_generation")
 PREPARE_CACHE = _method_name("_prepare_cache_for_generation")
 PREPARE_DRAFTS = _method_name("_get_candidate_generator")
 PREFILL = _method_name("_prefill")
@@ -131,6 +133,11 @@ def attention_name(model: PreTrainedModel) -> str:
 
 def pad_token(config: GenerationConfig) -> Tensor:
     return find(config, "_pad_token_tensor")
+
+
+def forward_hooks(module: nn.Module) -> tuple[dict[int, object], dict[int, object]]:
+    """Those that run before the module and those that run after it, by their ids."""
+    return _pre_hooks(module), _hooks(module)
 
 
 def is_compiled(module: nn.Module) -> bool:

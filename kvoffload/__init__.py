@@ -5,6 +5,7 @@ from kvoffload.api.caches import OffloadedCache, ResidentCache
 from kvoffload.api.enable import enable
 from kvoffload.api.generate import generate
 from kvoffload.api.prefix_store import PrefixStore
+from kvoffload.api.score import score
 
 __all__ = [
     "BudgetError",
@@ -15,4 +16,5 @@ __all__ = [
     "UnsupportedModelError",
     "enable",
     "generate",
+    "score",
 ]

@@ -20,8 +20,9 @@ def options(function):
 
 
 def test_the_public_names_and_options():
+    functions = {"enable", "generate", "score"}
     errors = {"KVOffloadError", "BudgetError", "UnsupportedModelError"}
-    assert set(kvoffload.__all__) == {"OffloadedCache", "PrefixStore", "ResidentCache", "enable", "generate", *errors}
+    assert set(kvoffload.__all__) == {"OffloadedCache", "PrefixStore", "ResidentCache", *functions, *errors}
     assert set(device_maps.__all__) == {"Plan", "plan"}
     assert list(options(kvoffload.ResidentCache.__init__).items())[2:] == [("max_cache_len", None)]
     assert list(options(kvoffload.OffloadedCache.__init__).items())[2:] == list(

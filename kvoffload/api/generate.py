@@ -15,6 +15,7 @@ from kvoffload.cache.sequence import Kind, PassEnded, Step
 from kvoffload.generation import compiled, relay
 from kvoffload.generation.opening import Opening, Request, request_on, serving
 from kvoffload.generation.passes import check_not_empty
+from kvoffload.generation.scoring import Scores
 from kvoffload.hf.cache import BlockCache, own_cache
 from kvoffload.hf.model import pretrained_in
 from kvoffload.hf.seq2seq import Seq2SeqCache
@@ -83,8 +84,7 @@ def _generate_on(model: Any, pretrained: PreTrainedModel, shown: BlockCache | Se
     cache.view.check_owns(pretrained)
     request = Request(True, arguments.get("custom_generate") is not None, arguments.get("adapter_names"))
     if arguments.get("max_new_tokens") == 0 and shown is cache:
-        arguments |= {"max_new_tokens": 1, "min_new_tokens": None, "num_beams": 1, "num_return_sequences": 1}
-        arguments |= {"custom_generate": _only_read, "stop_strings": None}
+        arguments |= only_reading()
     config, _ = getattr(pretrained, compat.PREPARE_CONFIG)(**{"generation_config": None} | arguments)
     # What the checkpoint's generation config says about caches is about stock ones.
     arguments |= {} if config.use_cache else {"use_cache": True}
@@ -115,15 +115,21 @@ class _EndHeldBack(BaseStreamer):
         self.has_ended = True
 
 
-def _only_read(
-    model: PreTrainedModel, input_ids: Tensor, generation_config: GenerationConfig, **model_kwargs: Any
-) -> Tensor | GenerateDecoderOnlyOutput:
-    """A decoding loop that stops after the prompt."""
-    del model_kwargs["logits_processor"], model_kwargs["stopping_criteria"]
-    cache = model_kwargs["cache"].cache
-    with suppress(PassEnded), cache.sequence.running(Step(Kind.PREFILL, only_fills=True)):
-        getattr(model, compat.PREFILL)(input_ids, generation_config, model_kwargs)
-    return GenerateDecoderOnlyOutput(input_ids, cache=cache) if generation_config.return_dict_in_generate else input_ids
+def only_reading(scores: Scores | None = None) -> dict[str, Any]:
+    """The arguments that make `generate` stop after the prompt."""
+
+    def loop(
+        model: PreTrainedModel, input_ids: Tensor, generation_config: GenerationConfig, **model_kwargs: Any
+    ) -> Tensor | GenerateDecoderOnlyOutput:
+        del model_kwargs["logits_processor"], model_kwargs["stopping_criteria"]
+        model_kwargs["cache"].request.scores, cache = scores, model_kwargs["cache"].cache
+        with suppress(PassEnded), cache.sequence.running(Step(Kind.PREFILL, only_fills=True)):
+            getattr(model, compat.PREFILL)(input_ids, generation_config, model_kwargs)
+        is_detailed = generation_config.return_dict_in_generate
+        return GenerateDecoderOnlyOutput(input_ids, cache=cache) if is_detailed else input_ids
+
+    one_row = {"max_new_tokens": 1, "min_new_tokens": None, "num_beams": 1, "num_return_sequences": 1}
+    return one_row | {"custom_generate": loop, "stop_strings": None}
 
 
 def _is_own_call(shown: object) -> bool:

@@ -17,7 +17,7 @@ from transformers.generation.candidate_generator import AssistedCandidateGenerat
 
 from device_maps import compat
 from device_maps.errors import UnsupportedModelError
-from kvoffload.generation import passes
+from kvoffload.generation import images, passes
 from kvoffload.generation.assistant import assistants_cache
 from kvoffload.generation.opening import Loop, Opening, Request, request_on
 from kvoffload.hf import families, latent, wrappers
@@ -42,6 +42,7 @@ def _install(view: ModelView, wrapped: wrappers.Wrappers) -> None:
     else:
         wrapped.wrap(model, compat.TAKE_LOOP_ARGUMENTS, _open)
         wrapped.wrap(model, compat.PREPARE_PROMPT, _see_prompt)
+        wrapped.wrap(model, compat.ENCODE_MEDIA, _encode_media)
         wrapped.wrap(model, compat.PREPARE_CACHE, _see_config)
         wrapped.wrap(model, compat.PREPARE_DRAFTS, _offload_assistant)
         wrapped.wrap(model, compat.PREFILL, _prefill_eagerly)
@@ -75,6 +76,12 @@ def _see_prompt(model: PreTrainedModel, prepare: Method, /, *args: Any, **kwargs
     if opening := _pending_in(arguments):
         opening.see_prompt(prompt, arguments)
     return result
+
+
+def _encode_media(model: PreTrainedModel, prepare: Method, /, model_kwargs: dict[str, Any]) -> Any:
+    if (opening := _pending_in(model_kwargs)) and opening.options.remembers and not opening.request.row_names:
+        return images.encoded_once(opening, prepare, model_kwargs)
+    return prepare(model_kwargs)
 
 
 def _see_config(

@@ -18,6 +18,7 @@ from torch import Tensor
 from device_maps import compat
 from device_maps.errors import KVOffloadError
 from kvoffload.cache.sequence import Sequence
+from kvoffload.generation.scoring import Scores
 from kvoffload.hf import families
 from kvoffload.hf.cache import BlockCache
 from kvoffload.prefix.transcript import Mark
@@ -53,6 +54,8 @@ class Request:
     chunk_size: int | None = None
     new_tokens: int = 1
     returns_details: bool = True
+    scores: Scores | None = None
+    """Takes the output of every chunk, for `score`."""
 
 
 class Opening(BlockCache):

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from device_maps.errors import KVOffloadError
 from kvoffload.cache.sequence import FEW_TOKENS, Kind, Step
-from kvoffload.generation import reuse
+from kvoffload.generation import padding, reuse
 from kvoffload.generation.opening import Opening, restore_position_offset
 from kvoffload.generation.prefill import Prefill
 from kvoffload.generation.prompt import Prompt
+from kvoffload.generation.scoring import Replay
 from kvoffload.hf.cache import BlockCache, own_cache
 from kvoffload.transfer.link import is_capturing
 
@@ -56,15 +57,16 @@ def forward_model(model: nn.Module, forward: Callable[..., Any], /, *args: Any, 
 
 def forward_decoder(decoder: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Here images are merged and positions are known, so this is where prompts are compared and cut."""
-    if torch.compiler.is_compiling() or (cache := _cache_in(args, kwargs)) is None:
-        return forward(*args, **kwargs)
-    sequence, step = cache.sequence, cache.sequence.step
-    if step is None:
-        if sequence.lead and is_capturing(sequence.lead.device):
-            return forward(*args, **kwargs)
+    if (cache := _cache_in(args, kwargs)) is None:
+        return replay.output if isinstance(replay := kwargs.get("cache"), Replay) else forward(*args, **kwargs)
+    sequence, step, move = cache.sequence, cache.sequence.step, cache.transcript.moved
+    is_traced = torch.compiler.is_compiling() or (not step and sequence.lead and is_capturing(sequence.lead.device))
+    if not (is_traced or step):
         return forward_model(decoder, functools.partial(forward_decoder, decoder, forward), *args, **kwargs)
     opening = cache if isinstance(cache, Opening) and cache.is_pending else None
-    if opening is None and (step.rows is not None or not cache.options.remembers):
+    if move is not None and (opening is None or opening.start):
+        args, kwargs = (), padding.with_moved_mask(_by_name(decoder, args, kwargs) if args else kwargs, move)
+    if is_traced or step is None or (opening is None and (step.rows is not None or not cache.options.remembers)):
         return forward(*args, **kwargs)
     arguments = _by_name(decoder, args, kwargs) if args else kwargs
     if "past_key_values" in arguments:

@@ -15,7 +15,7 @@ from device_maps.errors import KVOffloadError
 from device_maps.footprint import SMALLEST_CHUNK, chunk_tokens
 from device_maps.memory import free_bytes
 from kvoffload.cache.sequence import Kind, PassEnded, Step
-from kvoffload.generation import reuse
+from kvoffload.generation import padding, reuse
 from kvoffload.generation.opening import Loop, Opening
 from kvoffload.generation.prompt import Prompt
 from kvoffload.generation.reuse import Forward, Prefix, Reuse, WitnessSpan
@@ -24,11 +24,9 @@ from kvoffload.generation.schedule import Chunk, Phase, cut_before, schedule, sp
 from kvoffload.hf import families
 from kvoffload.pipeline.ranks import ranks_of
 from kvoffload.prefix import checkpoints, probe
-from kvoffload.prefix.transcript import SAME_KV, Mark, common_lengths
+from kvoffload.prefix.transcript import SAME_KV, Mark, MovedPadding, common_lengths
 
 _logger = logging.getLogger("kvoffload")
-# Fewer shared tokens than this do not repay a forward pass of their own.
-_MIN_SHARED = 16
 # The most new tokens to set room aside for: answers often end long before `max_new_tokens`.
 _EXPECTED_ANSWER = 512
 _PROGRESS = {"desc": "Reading the prompt", "unit": "token", "delay": 1.0, "leave": False}
@@ -58,6 +56,10 @@ class Prefill:
         # The last chunk gives the outputs, unless those of all chunks are joined.
         in_last = 1 if self._wants_all or self._wants_none else min(opening.num_outputs, self._num_given)
         self._last_start = prompt.start if self._obstacle else cut_before(prompt.end - in_last, self._uncuttable)
+        scores = self._request.scores
+        # No cached token gives an output.
+        self._most_reused = prompt.end - scores.num_outputs if scores else prompt.end
+        self._move = opening.transcript.moved if opening.start else self._move_padding()
         self._marks = self._read_marks()
         self._phases = self._shared_phases()
 
@@ -101,6 +103,13 @@ class Prefill:
             return "return_dict=False"
         return self._prompt.obstacle
 
+    def _move_padding(self) -> MovedPadding | None:
+        is_wanted = self._request.is_managed or self._cache.transcript.moved is not None
+        if not is_wanted or self._obstacle or self._wants_all or not padding.can_move(self._cache, self._prompt):
+            return None
+        self._prompt, move = padding.moved(self._prompt, min(self._last_start, self._most_reused))
+        return move
+
     def _read_marks(self) -> Tensor | None:
         prompt, names = self._prompt, self._request.row_names
         if prompt.obstacle or not (self._cache.options.remembers or prompt.batch_size > 1):
@@ -120,18 +129,18 @@ class Prefill:
             return phases
         marks, seen = self._marks[:, :length, SAME_KV], dict[bytes, int]()
         leaders = [seen.setdefault(row.numpy().tobytes(), index) for index, row in enumerate(marks)]
-        if length >= _MIN_SHARED and len(seen) < len(marks):
+        if length >= padding.MIN_SHARED and len(seen) < len(marks):
             phases.insert(0, Phase(length, leaders))
-        if _MIN_SHARED <= (common := int(common_lengths(marks, marks[0]).min())) < length:
+        if padding.MIN_SHARED <= (common := int(common_lengths(marks, marks[0]).min())) < length:
             phases.insert(0, Phase(common, [0] * len(marks)))
         return phases
 
     def _check_last_token_sees_a_key(self) -> None:
         """Eager attention spreads a query that sees nothing over every key, so its output is not reproducible."""
-        padding, end = self._prompt.padding, self._prompt.end
-        if padding is not None and compat.attention_name(self._view.model) == "eager":
+        mask, end = self._prompt.padding, self._prompt.end
+        if mask is not None and not self._wants_none and compat.attention_name(self._view.model) == "eager":
             window = min(store.window or end for store in self._sequence.stores) if self._sequence.stores else end
-            if not padding[:, max(0, end - window) : end].any(dim=1).all():
+            if not mask[:, max(0, end - window) : end].any(dim=1).all():
                 raise ValueError(
                     f"A row ends with {min(window, end):,} or more tokens of padding, so its last token attends to "
                     "nothing. Pad on the left: set the tokenizer's padding_side='left'."
@@ -172,7 +181,7 @@ class Prefill:
         most = min(self._last_start, prompt.end - self._num_given) if self._wants_all else self._last_start
         holds_as_many = self._cache.has_state and self._sequence.length == prompt.end
         if self._wants_none and (holds_as_many or not self._obstacle):
-            most = prompt.end
+            most = self._most_reused if not self._obstacle or self._most_reused == prompt.end else 0
         supplier, parting = self._cache.supplier, 0
         if supplier is not None and finder.context is not None and not self._sequence.length:
             parting = supplier(self._marks, finder.context, lambda n: cut_before(min(n, most), self._uncuttable))
@@ -199,6 +208,7 @@ class Prefill:
         marks, first = None if finder is None else self._marks, prefix.length - prefix.overlap
         cache.checkpoints.rewind(prefix.length)
         cache.checkpoints.make_room(prompt.end, prompt.batch_size)
+        cache.transcript.moved = self._move
         span = None if marks is None or prefix.length else reuse.witness_span(cache, prompt, marks, size)
         # A witness, and repeated tokens with the first new one, must each be in one pass.
         cuts = self._uncuttable | set(range(span.start + 1, span.end) if span else range(first + 1, prefix.length + 1))
@@ -229,6 +239,8 @@ class Prefill:
                 if stored > chunk.start:
                     self._check_repeated(chunk.start, stored, rows)
                 sequence.keep()
+                if (scores := self._request.scores) and chunk.end > self._most_reused:
+                    scores.add(self._view, output, chunk.phase, prompt.end - chunk.end)
                 if progress is not None:
                     progress.update(chunk.end - chunk.start)
         if stops is not None and self._request.loop is not Loop.ASSISTED:  # There the last tokens are a draft.
@@ -252,7 +264,8 @@ class Prefill:
         prompt, cache, rows, tokens = self._prompt, self._cache, chunk.phase.rows, range(chunk.start, chunk.end)
         is_last, output = chunk.end == prompt.end, None
         span = span if span is not None and span.start in tokens else None
-        is_read = span is not None or self._wants_all or (is_last and not self._wants_none)
+        is_wanted = self._wants_all or chunk.end > self._most_reused or (is_last and not self._wants_none)
+        is_read = is_wanted or span is not None
         step = Step(Kind.for_tokens(len(tokens) - repeated), only_fills=not is_read, repeated=repeated)
         with suppress(PassEnded), ExitStack() as stack:
             stack.enter_context(self._sequence.running(step))

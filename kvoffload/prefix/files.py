@@ -16,7 +16,7 @@ from kvoffload.cache.sequence import Sequence
 from kvoffload.prefix.checkpoints import Checkpoints
 from kvoffload.prefix.fingerprint import UNREPEATABLE, context_of, weights_digest
 from kvoffload.prefix.probe import on_host
-from kvoffload.prefix.transcript import Mark, Transcript, Witness
+from kvoffload.prefix.transcript import Mark, MovedPadding, Transcript, Witness
 from kvoffload.records import BLOCK_BYTES, Layout, Piece, runs_of
 from kvoffload.store.store import Store
 from kvoffload.transfer import tensor_file
@@ -161,6 +161,8 @@ def _add_transcript(cache: Saveable, entries: dict[str, Entry], metadata: dict[s
         entries |= {name: Entry.of(mark) for name, mark in zip(MARKS, marks.unbind(2), strict=True)}
     if transcript.handmade_from is not None:
         metadata["handmade_from"] = str(transcript.handmade_from)
+    if transcript.moved is not None:
+        metadata["moved_padding"] = json.dumps(transcript.moved)
     if (context := transcript.context) is not None:
         is_current = is_current and context.regime is not None
         metadata["context"] = f"{metadata['model']}{context.settings}{context.regime}" if is_current else ""
@@ -184,6 +186,8 @@ def _read_transcript(model: PreTrainedModel, file: Tensors) -> Transcript:
         transcript.handmade_from = int(metadata["handmade_from"])
     elif metadata["version"] == "1" and transcript.length < int(metadata["tokens"]):
         transcript.handmade_from = transcript.length  # That version had ids only from `kvoffload.generate`.
+    if "moved_padding" in metadata:
+        transcript.moved = MovedPadding(*json.loads(metadata["moved_padding"]))
     if "witness_end" in metadata:
         inputs = {name.rpartition(".")[2]: file.read(name) for name in file if name.startswith("witness.inputs.")}
         outputs = [file.read(name) for name in file if name.startswith("witness.outputs.")]

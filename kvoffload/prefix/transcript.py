@@ -40,6 +40,15 @@ class Witness(NamedTuple):
     outputs: list[Tensor]
 
 
+class MovedPadding(NamedTuple):
+    """The rows' left padding is stored behind their first `start` tokens. No token from `end` on has moved."""
+
+    start: int
+    end: int
+    is_cut: bool = False
+    """Whether the sequence was cut before `end`, so that its rows are no longer prefixes of the user's."""
+
+
 class Transcript:
     """Which tokens a sequence holds, and under which model they were computed. It follows the sequence's changes.
 
@@ -53,6 +62,7 @@ class Transcript:
         self.witness: Witness | None = None
         self.handmade_from: int | None = None
         """Where KV begins that the user has written or edited, and that no prompt accounts for."""
+        self.moved: MovedPadding | None = None
         self._num_rows = 0
         self._parts: list[Tensor | Fetch] = []
 
@@ -98,12 +108,15 @@ class Transcript:
         self._parts = [source.marks] if source.length else []
         self.length, self.context, self.witness = source.length, source.context, source.witness
         self.handmade_from, self._num_rows = source.handmade_from, source._num_rows
+        self.moved = source.moved
 
     def truncate(self, length: int) -> None:
         if length < self.length:
             self._parts, self.length = [self.marks[:, :length]] if length else [], length
         if not length:
             self.context = None
+        if self.moved is not None and length < self.moved.end:
+            self.moved = self.moved._replace(is_cut=True) if length else None
         if self.witness is not None and length < self.witness.end:
             self.witness = None
         if self.handmade_from is not None and length <= self.handmade_from:
