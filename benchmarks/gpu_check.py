@@ -87,15 +87,18 @@ def _cuda_works() -> bool:
     return False
 
 
+def files_with_gpu_tests() -> list[Path]:
+    """Other files may import packages that only development needs."""
+    uses_a_gpu = re.compile(rb"def \w+\([^)]*\bgpus\b|mark\.gpu\b")
+    return [path for path in sorted(ROOT.glob("tests/test_*.py")) if uses_a_gpu.search(path.read_bytes())]
+
+
 def _run_tests(path: Path, rehearse: bool, files: list[Path]) -> None:
     """The tests under the `gpu` marker"""
     import pytest
 
     os.environ |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"} | ({"KVOFFLOAD_REHEARSAL": "1"} if rehearse else {})
-    # Other files may import packages that only development needs.
-    files = files or [
-        f for f in sorted(ROOT.glob("tests/test_*.py")) if re.search(rb"\bgpus\b|mark\.gpu", f.read_bytes())
-    ]
+    files = files or files_with_gpu_tests()
     options = ["-v", "-m", "gpu and not weights", "--tb=short", "--continue-on-collection-errors", "--no-summary"]
     recorder = Recorder(path)
     recorder.finish(int(pytest.main([*options, "-p", "no:cacheprovider", *map(str, files)], [recorder])))

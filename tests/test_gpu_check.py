@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import weakref
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import decoding, gpu, report
+from benchmarks import decoding, gpu, gpu_check, report
 from kvoffload import BudgetError
 
 GIB = 2**30
@@ -65,6 +66,13 @@ def test_a_rehearsal_runs_every_part(tmp_path):
     assert {row["outcome"] for row in results["tests"]["rows"]} == {"passed"}
     assert (result.returncode, "SIMULATED" in result.stdout) == (0, True)
     assert {path.name for path in (tmp_path / "new").iterdir()} == {"check.json", "prefetch-trace.json.gz"}
+
+
+def test_the_gpu_tests_import_no_package_that_a_gpu_machine_may_lack():
+    optional = re.compile(r"^(?:import|from) (bitsandbytes|fastapi|hypothesis|openai|peft|PIL)\b", re.MULTILINE)
+    files = gpu_check.files_with_gpu_tests()
+    assert {"test_offload.py", "test_nccl.py"} <= {path.name for path in files}
+    assert [path.name for path in files if optional.search(path.read_text())] == []
 
 
 def test_a_failure_a_kill_or_a_hang_loses_nothing(tmp_path):

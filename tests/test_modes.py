@@ -6,7 +6,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import peft
 import pytest
 import torch
 from transformers import CompileConfig, DynamicCache, StaticCache, TextIteratorStreamer, pipeline
@@ -59,6 +58,7 @@ def test_the_text_generation_pipeline():
 
 
 def test_a_lora_adapter(gpus):
+    peft = pytest.importorskip("peft")
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["k_proj", "v_proj"], init_lora_weights=False)
     reference, inputs = peft.get_peft_model(tiny_model(), config), prompt(70)
     expected = run(reference.generate, inputs)
