@@ -95,12 +95,12 @@ class UsersCache:
     _is_user_defined = True
 
 
-def server_class(path: str, method: str) -> Any:
-    """A class of `transformers serve` in which `method` is to be overridden. Only `kvoffload serve` imports these."""
+def server_module(name: str, replaced: str) -> Any:
+    """A module of `transformers serve` in which `kvoffload serve` takes the place of the function `replaced`."""
     with suppress(ImportError):  # Then `find` names what is missing.
-        import_module(f"transformers.cli.{path.rpartition('.')[0]}")
-    find(transformers, f"cli.{path}.{method}")
-    return find(transformers, f"cli.{path}")
+        import_module(f"transformers.cli.{name}")
+    find(transformers, f"cli.{name}.{replaced}")
+    return find(transformers, f"cli.{name}")
 
 
 def model_from_config(model_class: type[PreTrainedModel]) -> Callable[..., PreTrainedModel]:

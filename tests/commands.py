@@ -39,7 +39,7 @@ def command(folder, tmp_path, monkeypatch, capsys):
     (tmp_path / "document.txt").write_text(DOCUMENT)
 
     def run(name, *arguments, stdin="", model=folder):
-        tokens = [] if name == "plan" else ["--max-new-tokens", "12"]
+        tokens = [] if name in ("plan", "serve") else ["--max-new-tokens", "12"]
         monkeypatch.setattr(sys, "argv", ["kvoffload", name, str(model), *tokens, *arguments])
         monkeypatch.setattr(
             sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin if type(stdin) is bytes else stdin.encode()))

@@ -11,9 +11,10 @@ import torch
 import typer
 from transformers import AutoTokenizer, PreTrainedConfig
 from transformers.utils import logging
+from transformers.utils.import_utils import is_serve_available
 
 from device_maps.context import context_length, takes_yarn
-from kvoffload import KVOffloadError, OffloadedCache
+from kvoffload import OffloadedCache
 from kvoffload.cli import loading, text
 from kvoffload.cli.cache_file import CacheFile
 from kvoffload.cli.conversation import Conversation
@@ -23,6 +24,8 @@ from kvoffload.cli.options import (
     LoadOptions,
     ModelOptions,
     PromptOptions,
+    ServerOptions,
+    StoreOptions,
     by_device,
     with_groups,
 )
@@ -91,6 +94,27 @@ def chat(
 
 @app.command()
 @with_groups
+def serve(model: ModelOptions, load: LoadOptions, store: StoreOptions, options: ServerOptions) -> None:
+    """Answer OpenAI clients, and remember their prompts."""
+    if not is_serve_available():
+        raise ImportError("Serving needs more packages. In a clone of kvoffload, run: pip install '.[serve]'")
+    if loading.world_size() > 1:
+        raise ValueError("The server cannot run under torchrun. One process uses all the GPUs.")
+    from kvoffload.cli import server
+
+    config = loading.read_config(model)
+    _check_decoder_only(config, model)
+    limit = context_length(config)
+    if limit is not None and (options.max_model_len or 0) > limit:
+        longer = " --yarn extends that." * takes_yarn(config)
+        raise ValueError(
+            f"--max-model-len is {options.max_model_len:,}, but this model reads at most {limit:,}.{longer}"
+        )
+    server.serve(server.Job(model, load, store, options.max_model_len or limit), options)
+
+
+@app.command()
+@with_groups
 def plan(
     model: ModelOptions,
     tokens: Annotated[int, typer.Option(min=1, help="The longest sequence, prompt and answer together.")],
@@ -119,7 +143,7 @@ def plan(
 def main() -> None:
     try:
         app(prog_name="kvoffload")
-    except (KVOffloadError, ValueError, OSError, ImportError, torch.OutOfMemoryError) as error:
+    except text.REFUSALS as error:
         text.warn(f"kvoffload: {error}")
         sys.exit(1)
     finally:
@@ -127,12 +151,16 @@ def main() -> None:
             torch.distributed.destroy_process_group()
 
 
+def _check_decoder_only(config: PreTrainedConfig, model: ModelOptions) -> None:
+    if config.is_encoder_decoder:
+        raise ValueError(f"{model.model} is an encoder-decoder model. The command takes decoder-only ones.")
+
+
 def _prompts(
     config: PreTrainedConfig, model: ModelOptions, asked: PromptOptions, answer: AnswerOptions, question: str | None
 ) -> tuple[Prompts, CacheFile | None]:
     """Reads all of the user's input, so that a mistake in it is found before the weights are loaded."""
-    if config.is_encoder_decoder:
-        raise ValueError(f"{model.model} is an encoder-decoder model. The command takes decoder-only ones.")
+    _check_decoder_only(config, model)
     paths, limit = asked.prompt_file or [], context_length(config)
     if Path("-") in paths and loading.world_size() > 1:
         raise ValueError("The document cannot come from stdin under torchrun. Pass a file.")

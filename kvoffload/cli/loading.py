@@ -8,8 +8,10 @@ from pathlib import Path
 
 import torch
 from transformers import (
+    MODEL_FOR_MULTIMODAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
     BitsAndBytesConfig,
     DistributedConfig,
     PreTrainedConfig,
@@ -61,10 +63,11 @@ def plan_for(
     offload_folder: Path | None,
     batch_size: int = 1,
     max_memory: Mapping[DeviceKey, Size] | None = None,
+    text_only: bool = True,
 ) -> device_maps.Plan:
     """The plan for the class that `load_model` loads, which for some checkpoints is their text model alone."""
     config = copy.deepcopy(config)
-    config.architectures = None
+    config.architectures = None if text_only else [MODEL_FOR_MULTIMODAL_LM_MAPPING[type(config)].__name__]
     if max_memory is None:
         max_memory = {index: free_bytes(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
     if offload_folder is not None:
@@ -83,9 +86,16 @@ def plan_for(
 
 
 def load_model(
-    config: PreTrainedConfig, options: ModelOptions, how: LoadOptions, cache: CacheOptions, *, tokens: int
+    config: PreTrainedConfig,
+    options: ModelOptions,
+    how: LoadOptions,
+    cache: CacheOptions,
+    *,
+    tokens: int,
+    text_only: bool = True,
 ) -> PreTrainedModel:
     """The model of `read_config(options)` with its adapter, placed so that the KV of `tokens` fits beside it."""
+    text_only = text_only or type(config) not in MODEL_FOR_MULTIMODAL_LM_MAPPING
     if how.adapter is not None:
         _check_adapter(how.adapter)
     quantization = None
@@ -108,12 +118,13 @@ def load_model(
                 quantization=quantization or _as_loaded_here(config),
                 kv_dtype=cache.kv_dtype,
                 offload_folder=cache.offload_folder,
+                text_only=text_only,
             ).device_map
         except UnsupportedModelError as error:
             text.warn(f"There is no plan, so the weights are spread evenly over the GPUs. {error}")
             placement["device_map"] = "balanced"
     quantizing = {} if quantization is None else {"quantization_config": quantization}
-    model = AutoModelForCausalLM.from_pretrained(
+    model = (AutoModelForCausalLM if text_only else AutoModelForMultimodalLM).from_pretrained(
         options.model, config=config, dtype=options.dtype, **quantizing, **placement
     )
     if how.adapter is not None:

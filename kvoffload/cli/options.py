@@ -10,10 +10,13 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from device_maps.sizes import DeviceKey, Size
+from device_maps.sizes import DeviceKey, Size, parse_size
 from kvoffload.store.limits import Limits
 
 _SIZES = "One size like 2GiB for each compute device, or sizes by device like 0=2GiB,cpu=32GiB."
+_TemplateKwargs = Annotated[
+    str | None, Option(metavar="JSON", help="""For the chat template, like '{"enable_thinking": false}'.""")
+]
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,10 @@ class LoadOptions:
 
 
 @dataclass(frozen=True)
-class CacheOptions:
-    """Where and how the KV is kept."""
+class KVOptions:
+    """How the KV is kept."""
 
     budget: Annotated[str, Option(help=f"The most that the cache may hold. {_SIZES}")] = "auto"
-    offload_folder: Annotated[Path | None, Option(help="For KV that host memory cannot hold.")] = None
     decode: Annotated[Literal["auto", "prefetch", "host"], Option(help="Who attends to host-held KV.")] = "auto"
     kv_dtype: Annotated[Literal["int8"] | None, Option(help="Lossy 8-bit KV.")] = None
 
@@ -58,6 +60,45 @@ class CacheOptions:
 
 
 @dataclass(frozen=True)
+class CacheOptions(KVOptions):
+    """For the cache of one conversation."""
+
+    offload_folder: Annotated[Path | None, Option(help="For KV that host memory cannot hold.")] = None
+
+
+@dataclass(frozen=True)
+class StoreOptions(KVOptions):
+    """For a store of many prompts."""
+
+    folder: Annotated[Path | None, Option(help="Keeps prompts that memory cannot hold, and across restarts.")] = None
+
+    def __post_init__(self) -> None:
+        sizes = self.sizes
+        if isinstance(sizes, dict) and "disk" in sizes:
+            if self.folder is None:
+                raise ValueError("A budget for the disk needs --folder.")
+            parse_size(sizes.pop("disk"))
+        Limits(sizes)
+
+    @property
+    def for_plan(self) -> CacheOptions:
+        return CacheOptions(kv_dtype=self.kv_dtype, offload_folder=self.folder)
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    """Those of `transformers serve`, under its names."""
+
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Option(min=0, max=65535)] = 8000
+    max_model_len: Annotated[
+        int | None, Option(min=2, metavar="TOKENS", help="The longest request. By default the model's context.")
+    ] = None
+    chat_template_kwargs: _TemplateKwargs = None
+    enable_cors: Annotated[bool, Option("--enable-cors", help="Let any web page call the server.")] = False
+
+
+@dataclass(frozen=True)
 class PromptOptions:
     """What the model reads."""
 
@@ -67,9 +108,7 @@ class PromptOptions:
         Option(metavar="FILE", help="A UTF-8 document put before the prompt; - is stdin. Repeat it for several."),
     ] = None
     system: Annotated[str | None, Option(help="The system message.")] = None
-    chat_template_kwargs: Annotated[
-        str | None, Option(metavar="JSON", help="""For the chat template, like '{"enable_thinking": false}'.""")
-    ] = None
+    chat_template_kwargs: _TemplateKwargs = None
     raw: Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")] = False
     cache_file: Annotated[Path | None, Option(help="Keeps the document, its KV and a chat for later runs.")] = None
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a cache file that holds something else.")] = False

@@ -9,9 +9,12 @@ from pathlib import Path
 
 import torch
 
+from device_maps.errors import KVOffloadError
 from device_maps.memory import free_bytes
 from device_maps.sizes import format_size
 
+REFUSALS = (KVOffloadError, ValueError, OSError, ImportError, torch.OutOfMemoryError)
+"""Errors whose message is all that a user needs."""
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _NOT_TEXT = {
     b"%PDF-": "a PDF",

@@ -1,0 +1,140 @@
+"""`transformers serve` with our model loader. The protocol, templates and tool calls are all its own.
+
+It runs the model in a second process, to which it sends the loader. That is where kvoffload is enabled.
+"""
+
+import logging
+import os
+import signal
+import socket
+import sys
+from dataclasses import dataclass
+from ipaddress import ip_address
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse
+from transformers import PreTrainedConfig, PreTrainedModel
+
+import kvoffload
+from device_maps import compat
+from kvoffload import BudgetError, KVOffloadError
+from kvoffload.cli import loading, text
+from kvoffload.cli.options import LoadOptions, ModelOptions, ServerOptions, StoreOptions
+from kvoffload.cli.prompts import parse_template_kwargs
+from kvoffload.cli.served import Requests
+
+Serve: Any = compat.server_module("serve", "Serve.run").Serve
+ModelLoader: Any = compat.server_module("serving.model_manager", "ModelLoader.load_model_and_processor").ModelLoader
+GenerationState: Any = compat.server_module("serving.utils", "GenerationState.context_length").GenerationState
+_routes = compat.server_module("serving.server", "build_server")
+
+# What the weights are placed for where neither the model nor the user sets a limit.
+_UNLIMITED_TOKENS = 32_768
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that the model's process needs to know."""
+
+    model: ModelOptions
+    load: LoadOptions
+    store: StoreOptions
+    most_tokens: int | None
+
+
+def serve(job: Job, options: ServerOptions) -> None:
+    """Answers requests until Ctrl-C or SIGTERM."""
+    parse_template_kwargs(options.chat_template_kwargs)
+    _check_address(options.host, options.port)
+    # Dying of the signal would take the model's process along, before it has written the last prompts to the folder.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    try:
+        _Server(job, options)
+    except RuntimeError as error:  # Whatever goes wrong in the model's process arrives as one.
+        raise KVOffloadError(str(error)) from error
+
+
+class _Server(Serve):
+    def __init__(self, job: Job, options: ServerOptions) -> None:
+        self._job = job
+        super().__init__(
+            job.model.model,
+            host=options.host,
+            port=options.port,
+            enable_cors=options.enable_cors,
+            chat_template_kwargs=options.chat_template_kwargs,
+        )
+
+    def run(self) -> None:
+        self.loader, self.generation_state = _Loader(self._job), _Limit(max_model_len=self._job.most_tokens)
+        build = _routes.build_server
+        with patch.object(_routes, "build_server", lambda *args, **kwargs: _explaining(build(*args, **kwargs))):
+            super().run()
+
+
+def _explaining(app: FastAPI) -> FastAPI:
+    """Stock gives the cause of a refusal as `detail`, of which the `openai` client shows only "Error code: 400"."""
+
+    def refuse(request: Request, error: Exception) -> JSONResponse:
+        return JSONResponse({"detail": str(error), "error": {"message": str(error)}}, status_code=400)
+
+    app.add_exception_handler(ValueError, refuse)
+    return app
+
+
+class _Limit(GenerationState):
+    def context_length(self, config: PreTrainedConfig) -> int | None:
+        """Stock reads the checkpoint's `max_position_embeddings`, which leaves out what YaRN adds."""
+        return self.max_model_len
+
+
+class _Loader(ModelLoader):
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self._job = job
+
+    def load_model_and_processor(self, model_id: str, on_progress: object = None) -> tuple[PreTrainedModel, object]:
+        # Without this the server leaves torch one thread beside a GPU, and attention on the host needs them all.
+        os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
+        try:
+            return _enabled_model(self._job), self.load_processor(model_id)
+        except text.REFUSALS:
+            logging.disable(logging.ERROR)  # The first process prints the message, and a traceback adds nothing.
+            raise
+
+
+def _enabled_model(job: Job) -> PreTrainedModel:
+    options, tokens = job.store, job.most_tokens or _UNLIMITED_TOKENS
+    try:
+        model = loading.load_model(
+            loading.read_config(job.model), job.model, job.load, options.for_plan, tokens=tokens, text_only=False
+        )
+    except BudgetError as error:
+        advice = str(error).replace("--offload-folder", "--folder")
+        raise BudgetError(f"{advice} --max-model-len sets the longest request.") from None
+    store = kvoffload.enable(
+        model, budget=options.sizes, folder=options.folder, decode=options.decode, kv_dtype=options.kv_dtype
+    )
+    model.generate = Requests(model.generate, store)
+
+    def stop(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It comes again when the first process exits.
+        store.close()
+        os._exit(0)  # A normal exit would wait to send results that nobody reads any more.
+
+    signal.signal(signal.SIGTERM, stop)
+    return model
+
+
+def _check_address(host: str, port: int) -> None:
+    """The server itself would find a port in use only after it has loaded the model."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        socket.create_server(address, family=family).close()
+    except (OSError, UnicodeError) as error:
+        raise OSError(f"Cannot listen on --host {host!r} --port {port}: {error}") from error
+    if not ip_address(address[0]).is_loopback:
+        text.warn(f"Other machines can reach {host}, and the server asks for no key.")
