@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, DynamicCache, pipeline
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, DynamicCache, pipeline
 
 import kvoffload
 from tests.models import assert_same, count_tokens, offloading, prompt, run, tiny_model, tiny_tokenizer
@@ -90,3 +90,13 @@ def test_an_encoder_decoder_model_generates_without_reuse():
         for seed in range(2):
             assert_same(run(model.generate, prompt(30, seed=seed), 20), expected[seed])
         assert store.stats().tokens == 0
+
+
+def test_a_model_that_takes_no_cache_is_left_as_it_is(caplog):
+    config = AutoConfig.for_model("rwkv", vocab_size=128, hidden_size=16, num_hidden_layers=2, eos_token_id=None)
+    model, inputs = AutoModelForCausalLM.from_config(config).eval(), {"input_ids": prompt(30)["input_ids"]}
+    expected = run(model.generate, inputs, 2)
+    with kvoffload.enable(model) as store:
+        assert_same(run(model.generate, inputs, 2), expected)
+        assert store.stats().tokens == 0
+    assert "leaves this model as it is" in caplog.text

@@ -52,7 +52,7 @@ def exit_code(process):
 def test_more_documents_than_memory_holds_and_a_restart(family, tmp_path):
     model = tiny_model(family)
     one = size_of_one(model)
-    budget = {"cpu": 2 * one, "disk": 8 * one}
+    budget = {"cpu": int(2.5 * one), "disk": 8 * one}
     seen = set()
     for documents in ([0, 1, 2, 3, 0, 2], [3, 1, 0]):
         with PrefixStore(model, budget=budget, folder=tmp_path) as store:
@@ -160,6 +160,25 @@ def test_a_damaged_file_costs_only_its_prompt(suffix, damage, tmp_path):
         with PrefixStore(model, folder=tmp_path) as store:
             assert [ask(model, store, question(document, first)) for document in (0, 1)] == [first, QUESTION + AGAIN]
     assert not path.exists()
+
+
+@pytest.mark.parametrize("damage", ["none", "removed", "emptied", "overwritten"])
+def test_a_large_part_is_read_in_place_for_as_long_as_it_is_unchanged(damage, tmp_path, monkeypatch):
+    monkeypatch.setattr("kvoffload.prefix.parts.MAPPED_BYTES", 100_000)
+    model = tiny_model(num_hidden_layers=2)
+    fill(model, tmp_path, [0])
+    (path,) = tmp_path.glob("*.part")
+    data = path.read_bytes()
+    with PrefixStore(model, folder=tmp_path) as store:
+        assert ask(model, store, question(0, 1)) == QUESTION + AGAIN
+        store.flush()
+        assert path.read_bytes() == data
+        assert str(path) in [each.path for each in psutil.Process().open_files()]
+        if damage == "removed":
+            path.unlink()
+        elif damage != "none":
+            path.write_bytes(b"" if damage == "emptied" else data[:5000] + bytes(256) + data[5256:])
+        assert ask(model, store, question(0, 2)) == (QUESTION + AGAIN if damage == "none" else WHOLE)
 
 
 def test_other_models_and_other_files_share_the_folder(tmp_path):

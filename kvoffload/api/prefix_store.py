@@ -11,6 +11,7 @@ from typing import Literal, NoReturn, Self
 from torch import nn
 
 from device_maps.errors import KVOffloadError
+from kvoffload import host_kernel
 from kvoffload.api.caches import OffloadedCache
 from kvoffload.attention.route import Decode
 from kvoffload.generation.shelf import Shelf
@@ -57,6 +58,8 @@ class PrefixStore:
         pool, archive = cache.sequence.ledger.pool, None
         if path is not None:
             archive = Archive(Folder(path, on_disk, pool.spilled_bytes), cache.view.model, cache.options.int8)
+        if CPU in cache.view.resolver.devices():
+            host_kernel.load(cache.view.model.dtype)
         self._shelf = Shelf(cache, archive)
         self._turn = threading.RLock()
         self._is_lent = self._is_closed = False

@@ -18,6 +18,7 @@ from kvoffload.prefix.parts import Head
 from kvoffload.prefix.transcript import SAME_KV, Mark, common_lengths
 from kvoffload.store.ledger import Ledger
 from kvoffload.store.residents import Residents
+from kvoffload.transfer.tensor_file import Stamp
 
 # Computing a token takes about as long as loading this many: SmolLM2 on two CPU cores, from the page cache.
 _LOADED_PER_COMPUTED = 64
@@ -35,6 +36,8 @@ class Entry:
         self.is_parked = False
         self.head = _settled(None)
         """Its head in the folder, once that is written."""
+        self.mapped: set[Stamp] = set()
+        """The files whose pages its KV may lie in."""
         self._shelf = weakref.proxy(shelf)
 
     @property
@@ -82,6 +85,8 @@ class Shelf:
         self.bookkeeping = 0
         self._inherited = _Inherited()
         self._source = _settled(None)
+        self._mapped: set[Stamp] = set()
+        self._all_mapped: set[Stamp] = set()
         self._offered = self._prompt_end = 0
         self._key = b""
         self._key_in_folder: bytes | None = None
@@ -91,7 +96,8 @@ class Shelf:
 
     def begin(self) -> None:
         self._offered = self._inherited.length = self._prompt_end = 0
-        self._source = _settled(None)
+        self._source, self._mapped = _settled(None), set()
+        self._let_go_of_changed_files()
         self.cache.count_call(0, 0)
         self.cache.supplier = self.fill
 
@@ -147,14 +153,15 @@ class Shelf:
                 (more, head), common = index.best(key, cut), index.most_in_common(key)
             if head is None or more - usable <= max(FEW_TOKENS, num_tokens(head.key) // _LOADED_PER_COMPUTED):
                 return common
-            if archive.load(self.cache.saveable(), head):
-                self._offered, self._source = more, _settled(head)
+            if (mapped := archive.load(self.cache.saveable(), head)) is not None:
+                self._offered, self._source, self._mapped = more, _settled(head), mapped
+                self._all_mapped |= mapped
                 return common
 
     def _take(self, entry: Entry, usable: int) -> None:
         with self.residents.lock:
             self._touch(entry)
-            self._offered, self._source = usable, entry.head
+            self._offered, self._source, self._mapped = usable, entry.head, entry.mapped
             self.cache.take(entry.cache)
             if entry.is_parked and (state := self.cache.sequence.state):
                 state.move(to_host=False)
@@ -165,6 +172,14 @@ class Shelf:
         self.residents.touch(entry)
         if self.archive is not None and entry.head.done() and (head := entry.head.result()):
             self.archive.folder.touch(head)
+
+    def _let_go_of_changed_files(self) -> None:
+        """A damaged file is no longer the KV that was checked, and a removed one keeps its room while it is mapped."""
+        if changed := {stamp for stamp in self._all_mapped if not stamp.is_current()}:
+            for entry in self.residents.oldest_first():
+                if entry.mapped & changed:
+                    self.residents.evict(entry)
+            self._all_mapped -= changed
 
     def _forget_stale(self) -> None:
         """The model has changed in a way that only its behaviour shows. Prompts like the one offered are as stale."""
@@ -206,6 +221,7 @@ class Shelf:
         twin.sequence.select_rows([row])
         twin.sequence.ledger.free_staging()
         entry = Entry(twin, key, starts, self)
+        entry.mapped = self._mapped if self._inherited.length else set()
         replaced = self.index.replaced_by(entry)
         residents.add(entry)
         self.index.add(entry)

@@ -102,6 +102,13 @@ def attend(
     return output if written is dtype else output.to(dtype), lse
 
 
+def load(dtype: torch.dtype) -> None:
+    """Loads or compiles the kernel for `dtype` now, so that the first token does not wait for that."""
+    if dtype in FLOATS:
+        query, records = (torch.zeros((1, 1, 1, width), dtype=dtype, device="cpu") for width in (16, 32))
+        attend(query, [Piece(records, 0)], Layout(1, 16, 16, dtype, dtype), scale=1.0, position=0)
+
+
 def _describe(tensor: Tensor) -> str:
     return f"{tensor.dtype} {list(tensor.shape)} with strides {tensor.stride()} on {tensor.device}"
 

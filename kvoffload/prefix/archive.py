@@ -19,6 +19,7 @@ from kvoffload.prefix.folder import Folder
 from kvoffload.prefix.index import Starts, rescoped
 from kvoffload.prefix.parts import Damaged, Head, Span
 from kvoffload.store.parked import Parked
+from kvoffload.transfer.tensor_file import Stamp
 
 _logger = logging.getLogger("kvoffload")
 
@@ -59,8 +60,8 @@ class Archive:
         scope = f"{self._digest} {context.settings} {context.regime} {self._is_int8}"
         return rescoped(key, scope) if context.weights == self._weights else None
 
-    def load(self, cache: files.Saveable, head: Head) -> bool:
-        """Fills an empty cache. If that fails, `head` is not offered again."""
+    def load(self, cache: files.Saveable, head: Head) -> set[Stamp] | None:
+        """Fills an empty cache, and returns the files that it maps. If that fails, `head` is not offered again."""
         try:
             with parts.joined(self.folder.path, head) as file:
                 files.load_from(cache, file, self.folder.path / head.name, self._digest)
@@ -71,10 +72,10 @@ class Archive:
                 _logger.warning(f"A stored prompt cannot be used: {error}")
                 if isinstance(error, Damaged):
                     self._writer.submit(self._remove, error.name)
-            return False
+            return None
         self._note_checkpoints(cache, head)
         self.folder.touch(head)
-        return True
+        return file.mapped
 
     def save(self, cache: files.Saveable, key: bytes, starts: Starts, origin: Origin | None) -> Future[Head | None]:
         """Starts writing a cache of one row, which must not change until that is done."""

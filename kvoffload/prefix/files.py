@@ -18,6 +18,8 @@ from kvoffload.prefix.fingerprint import UNREPEATABLE, context_of, weights_diges
 from kvoffload.prefix.probe import on_host
 from kvoffload.prefix.transcript import Mark, MovedPadding, Transcript, Witness
 from kvoffload.records import BLOCK_BYTES, Layout, Piece, runs_of
+from kvoffload.store import tiers
+from kvoffload.store.pool import CPU
 from kvoffload.store.store import Store
 from kvoffload.transfer import tensor_file
 from kvoffload.transfer.link import send
@@ -263,7 +265,8 @@ def _fill(sequence: Sequence, file: Tensors, tokens: int, layers: list[_SavedLay
         store.start_at(position := length - sum(len(file.describe(name)) for name in names))
         for name in names:
             whole = Piece(file.describe(name), position)
-            for run in runs_of([whole], BLOCK_BYTES):
+            tiers.adopt(ledger, store, file.views(name) if store.device == CPU else ())
+            for run in runs_of([whole.between(store.length, whole.end)], BLOCK_BYTES):
                 records = file.read(name, run.start - position, run.end - position)
                 store.extend(Piece(send(records, store.device), run.start))
             position = whole.end

@@ -5,6 +5,7 @@ checkpoint has a file. No file ever changes.
 """
 
 import json
+import sys
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -24,13 +25,16 @@ from kvoffload.store import sizing
 from kvoffload.store.quantized import QuantizedStore
 from kvoffload.store.store import Store
 from kvoffload.transfer.link import wait_until_written
-from kvoffload.transfer.tensor_file import Entry, TensorFile
+from kvoffload.transfer.tensor_file import Entry, Stamp, TensorFile
 
 HEAD, PART = ".v1.head", ".v1.part"
 # Loading opens all the parts of a prompt at once. Beyond this many, the last are written again as one.
 _MOST_SPANS = 48
 # A prompt that needs less than this fraction of a part does not keep all of it on the disk.
 _LEAST_USE = 1 / 8
+# Where the CPU computes, it reads a part of this size in the page cache. Filling new memory would take far longer
+# than the first token does.
+MAPPED_BYTES = 64 << 20
 
 
 class Span(NamedTuple):
@@ -160,6 +164,8 @@ class Joined:
     def __init__(self, head: TensorFile, spans: list[tuple[TensorFile, int]], others: list[TensorFile]) -> None:
         """Each of `spans` is a part, and how many of its tokens are used."""
         self.metadata = head.metadata
+        self.mapped: set[Stamp] = set()
+        """The files that `views` has given views of."""
         self._sources: dict[str, list[tuple[TensorFile, int]]] = {}
         for file in (head, *others):
             for name in file:
@@ -177,6 +183,13 @@ class Joined:
         last = sources[-1][0].describe(name)
         whole = torch.empty((sum(count for _, count in sources), *last.shape[1:]), dtype=last.dtype, device="meta")
         return whole.T if name in files.MARKS else whole
+
+    def views(self, name: str) -> Iterator[Tensor]:
+        for file, count in self._sources[name][:-1]:
+            if (view := next(file.views(name), None)) is None:
+                return
+            self.mapped.add(file.stamp)
+            yield view[:count]
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> Tensor:
         sources, bounds = self._sources[name], [0]
@@ -205,4 +218,7 @@ def joined(folder: Path, head: Head) -> Iterator[Joined]:
         except (FileNotFoundError, KVOffloadError) as error:
             raise Damaged(folder / name) from error
         spans = [(opened[span.name], span.end - span.start) for span in head.spans]
+        for part, _ in spans:
+            if part.stamp.size >= MAPPED_BYTES and sys.platform != "win32":  # There it could not be removed.
+                part.map()
         yield Joined(opened[head.name], spans, [opened[name] for name in head.checkpoints.values()])

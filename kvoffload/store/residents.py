@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from device_maps.errors import BudgetError
+from device_maps.placement import UNLIMITED
 from kvoffload.records import Tier
 from kvoffload.store import tiers
 from kvoffload.store.ledger import Ledger
@@ -76,6 +77,8 @@ class Residents(Generic[R]):
         # By the tensor's id. Like `_last_used`, each has the least recently used first.
         self._held: dict[Place, dict[int, _Held[R]]] = defaultdict(dict)
         self._sizes: Counter[Place] = Counter()
+        # At least what is held in all, so that most allocations need no count.
+        self._at_most: dict[torch.device, int] = {}
 
     def __contains__(self, resident: R) -> bool:
         return resident in self._last_used
@@ -110,7 +113,9 @@ class Residents(Generic[R]):
         """What the residents hold there and the running sequence does not."""
         with self.lock:
             in_place = self._held[place]
-            return self._sizes[place] - sum(in_place[key].tensor.nbytes for key in self._in_use() & in_place.keys())
+            return self._sizes[place] and self._sizes[place] - sum(
+                in_place[key].tensor.nbytes for key in self._in_use() & in_place.keys()
+            )
 
     def expect_rows(self, num_rows: int) -> None:
         self._num_rows = num_rows
@@ -119,6 +124,7 @@ class Residents(Generic[R]):
     def make_room_everywhere(self, copies: int = 1) -> None:
         """For what the running sequence holds now, with this many copies of its state."""
         with self.lock:
+            self._at_most.clear()
             for place in {place for place in self._sizes if isinstance(place, torch.device)} - {CPU}:
                 self.make_room(place, (copies - 1) * self._state_bytes(place))
             self.make_room(CPU, (copies - 1) * self._state_bytes(CPU))
@@ -127,8 +133,13 @@ class Residents(Generic[R]):
         """For `size` more bytes, as far as the residents can give way."""
         with self.lock:
             if not self._sizes[place]:
+                self._at_most.pop(place, None)
+                return
+            if size and self._at_most.get(place, UNLIMITED) + size <= self.running.shares.limit(place):
+                self._at_most[place] += size
                 return
             in_use, excess = self._in_use(), self._excess(place, size)
+            self._at_most[place] = self.running.shares.limit(place) + excess
             while excess > 0 and (held := self._oldest(place, in_use)) is not None:
                 before = self._sizes[place]
                 if place == CPU:
@@ -248,6 +259,7 @@ class Residents(Generic[R]):
                     self._unlist(held)
 
     def _list(self, held: _Held[R]) -> None:
+        self._at_most.clear()
         self._held[held.place][id(held.tensor)] = held
         self._sizes[held.place] += held.tensor.nbytes
 

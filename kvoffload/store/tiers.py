@@ -1,6 +1,6 @@
 """Writing records to the tiers behind a layer's device, and copying segments into better-fitting ones."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -52,6 +52,17 @@ def through_host(ring: ReadAhead, uploading: Iterator[Piece], read: Iterator[Pie
     for run in read:
         yield from ring.stream([run], ())
         ring.mover.wait_for_uploads()
+
+
+def adopt(ledger: Ledger, store: Holder, runs: Iterable[Tensor]) -> None:
+    """Appends runs of records as they are, without a copy, while the layer's share allows. They are never written."""
+    for records in runs:
+        if len(records) > ledger.shares.room(store).resident:
+            return
+        ledger.pool.make_room(store.device, records.nbytes)
+        end = store.length + len(records)
+        store.segments.append(Segment(records, store.length, end, readers={0: end}))  # As if a fork read them all.
+        store.length = end
 
 
 def downloaded(ledger: Ledger, buffer: Tensor) -> tuple[Tensor, torch.cuda.Event]:

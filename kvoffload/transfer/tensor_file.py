@@ -33,6 +33,7 @@ _DTYPES = {
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _CHECKSUM_BYTES = 4
 _PART_BYTES = 1 << 20
+_ALIGNMENT = 64  # A cache line, for data that is read where it is mapped.
 _MAX_HEADER_BYTES = 100_000_000
 
 
@@ -63,7 +64,7 @@ def _header(entries: dict[str, Entry], metadata: dict[str, str]) -> tuple[bytes,
         start, size = size, size + torch.Size(shape).numel() * dtype.itemsize
         header[name] = {"dtype": _NAMES[dtype], "shape": shape, "data_offsets": (start, size)}
     encoded = json.dumps(header).encode()
-    encoded += b" " * (-len(encoded) % 8)
+    encoded += b" " * (-(8 + len(encoded)) % _ALIGNMENT)
     return len(encoded).to_bytes(8, "little") + encoded, size
 
 
@@ -123,6 +124,27 @@ class Tensors(Protocol):
     def __iter__(self) -> Iterator[str]: ...
     def describe(self, name: str) -> Tensor: ...
     def read(self, name: str, start: int = 0, end: int | None = None) -> Tensor: ...
+    def views(self, name: str) -> Iterator[Tensor]:
+        """Runs at the start of the entry that are mapped, and so can be used without being read."""
+
+
+class Stamp(NamedTuple):
+    """Tells whether a file is still as it was."""
+
+    path: str
+    inode: int
+    size: int
+    modified: int
+
+    @classmethod
+    def of(cls, path: str, status: os.stat_result) -> "Stamp":
+        return cls(path, status.st_ino, status.st_size, status.st_mtime_ns)
+
+    def is_current(self) -> bool:
+        try:
+            return self == Stamp.of(self.path, os.stat(self.path))
+        except OSError:
+            return False
 
 
 class TensorFile:
@@ -130,7 +152,9 @@ class TensorFile:
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self._size = os.fstat(file.fileno()).st_size
+        self.stamp = Stamp.of(file.name, os.fstat(file.fileno()))
+        self._size = self.stamp.size
+        self._pages: Tensor | None = None
         header_bytes = int.from_bytes(file.read(8), "little")
         self._data_start = 8 + header_bytes
         try:
@@ -152,6 +176,15 @@ class TensorFile:
         self._file.seek(end := self._size - _CHECKSUM_BYTES)
         if self._file.read() != _checksum(self._file.fileno(), end):
             raise KVOffloadError(f"{self._file.name} is truncated or damaged: its checksum is wrong. Save it again.")
+
+    def map(self) -> None:
+        """From now on `views` gives the page cache itself, which is good only while `stamp` is current."""
+        self._pages = torch.frombuffer(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+
+    def views(self, name: str) -> Iterator[Tensor]:
+        like, offset = self.describe(name), self._data_start + self._header[name]["data_offsets"][0]
+        if self._pages is not None and not offset % (_ALIGNMENT // 4):
+            yield self._pages[offset : offset + like.nbytes].view(like.dtype).view(like.shape)
 
     def describe(self, name: str) -> Tensor:
         """A meta tensor of the entry's shape and dtype."""
