@@ -29,10 +29,10 @@ class Case(NamedTuple):
     with_torch: bool = False
 
 
-def _grid_case(dtype: str, group: int, width: int, batch: int) -> Case:
+def _grid_case(dtype: str, group: int, width: int, batch: int, kv_heads: int = 8) -> Case:
     """About 256 MiB of KV, which is beyond most CPUs' caches."""
-    token_bytes = batch * 8 * 2 * width * getattr(torch, dtype).itemsize
-    return Case(dtype, 8 * group, 8, width, 2**28 // token_bytes, batch)
+    token_bytes = batch * kv_heads * 2 * width * getattr(torch, dtype).itemsize
+    return Case(dtype, kv_heads * group, kv_heads, width, 2**28 // token_bytes, batch)
 
 
 HEADLINE = (Case("bfloat16", with_torch=True), Case("float16", with_torch=True))
@@ -145,10 +145,14 @@ def by_shape() -> Iterator[Row]:
 def large_groups() -> Iterator[Row]:
     """One step of host attention over 256 MiB in bf16, with 7 or 8 query heads on a KV head"""
     for group, width, batch in itertools.product((7, 8), (64, 80, 128, 256), (1, 4)):
-        yield _measure(_grid_case("bfloat16", group, width, batch), repeats=9)
+        yield _measure(_grid_case("bfloat16", group, width, batch), repeats=15)
+    # Qwen2.5's 7B, 0.5B and 3B, and an odd shape. The kernel was not tuned on these.
+    others = [(7, 128, 4), (7, 64, 2), (8, 128, 2), (8, 96, 3)]
+    for (group, width, kv_heads), batch in itertools.product(others, (1, 3)):
+        yield _measure(_grid_case("bfloat16", group, width, batch, kv_heads), repeats=15)
 
 
-def _measure_rate(layout: Layout, group: int, num_queries: int, repeats: int = 7) -> Row:
+def _measure_rate(layout: Layout, group: int, num_queries: int, repeats: int = 11) -> Row:
     """The last `num_queries` tokens of 256 MiB attend to it, with and without noting each token's importance."""
     tokens, side = 2**28 // (2 * layout.heads * layout.width), 2048
     records = torch.randn(509, 1, layout.heads, layout.width).bfloat16()[torch.arange(tokens) % 509]
@@ -187,7 +191,15 @@ def _measure_rate(layout: Layout, group: int, num_queries: int, repeats: int = 7
 
 def many_queries() -> Iterator[Row]:
     """Host attention over 256 MiB in bf16, with many queries on a KV head"""
-    for heads, width, group in [(8, 128, 4), (4, 128, 8), (4, 64, 4), (2, 256, 8), (5, 96, 2)]:
+    for heads, width, group in [
+        (8, 128, 4),
+        (4, 128, 8),
+        (4, 64, 4),
+        (2, 256, 8),
+        (5, 96, 2),
+        (3, 160, 4),
+        (12, 80, 1),
+    ]:
         for num_slots in (16, 64):
             yield _measure_rate(Layout(heads, width, width, torch.bfloat16, torch.bfloat16), group, num_slots // group)
 

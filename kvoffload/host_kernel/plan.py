@@ -33,6 +33,7 @@ _MIN_THREADED_MERGE_FLOATS = 1 << 17
 _MIN_TASK_WORK = 1 << 24
 _MAX_TASKS_PER_THREAD = 2
 _MAX_RUN_BYTES = 16384  # of each token for one task, so that the tile in use and the next one stay in L2
+_MAX_PANEL_RUN_BYTES = 8192  # the same bound for one panel of queries, whose tiles are twice as long
 _CACHED_BYTES = 1100 << 10  # the same bound for many queries, which counts their state too
 _PAGE_BYTES = 4096
 _TILE_TOKENS = 32
@@ -199,6 +200,7 @@ def _shape_tiles(job: Job, span: Span, num_slots: int, num_records: int) -> tupl
         scattered = span.token_stride > _PAGE_BYTES and min(num_records, job.kv_heads) * record_bytes >= _PAGE_BYTES
         return _TILE_TOKENS // 2 if scattered and num_slots <= BLOCK_QUERIES else _TILE_TOKENS, num_records
     if num_slots <= PANEL_QUERIES:
+        num_records = max(min(_MAX_PANEL_RUN_BYTES // record_bytes, num_records), 1)
         return MAX_TILE_TOKENS if num_records * record_bytes <= _PAGE_BYTES else _TILE_TOKENS, num_records
 
     def fitting(tokens: int) -> int:
