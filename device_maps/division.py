@@ -60,13 +60,15 @@ class Division:
         self._unchunked_activation_bytes = footprint.activation_bytes(model.config, self._itemsize, merges=False)
         # The model's own logits, and generate's fp32 copies of them.
         self._logit_bytes = model.config.get_text_config(decoder=True).vocab_size * (self._itemsize + 8)
+        self._selection_bytes = footprint.selection_bytes(model.config, self._itemsize)
         self.context_length = context_length(model.config)
         self.weights = self._weights(range(len(parts.layers)))
 
     def plan(self, spans: Spans, tokens: int) -> Plan:
         stages = self._stages(spans, tokens)
         rooms = [(s.plan.capacity - s.plan.weights - s.plan.workspace, s.plan.budget) for s in stages]
-        chunk = footprint.chunk_tokens(rooms, self._activation_bytes, tokens, self._batch_size, on_gpu=self._on_gpu)
+        per_token = self._activation_bytes + self._selection_bytes[0] * tokens
+        chunk = footprint.chunk_tokens(rooms, per_token, tokens, self._batch_size, on_gpu=self._on_gpu)
         devices = [stage.plan for stage in self._stages(spans, tokens, chunk)]
         on_disk = self._beyond_host(stages)
         on_host = sum(stage.offloaded for stage in stages) - on_disk
@@ -154,20 +156,22 @@ class Division:
         is_first, is_last = layers.start == 0, layers.stop == len(self._caches)
         capacity, weights = self._capacities[device], self._weights(layers)
         workspace = weights.scratch + weights.growth
-        per_context = is_first * _BOOKKEEPING_BYTES
+        per_pair, per_context = self._selection_bytes
+        per_context += is_first * _BOOKKEEPING_BYTES
         fixed = rows * (tokens * per_context + (is_first or is_last) * self._logit_bytes)
         chunk = min(chunk, tokens)
         expanded = max(0, min(tokens, footprint.EXPANDED_TOKENS) - chunk)  # Beyond those that a chunk counts.
         fixed += rows * expanded * max(cache.expanded_bytes for cache in caches)
         windows = [cache.window for cache in caches if cache.window and cache.window < tokens]
         per_token = self._activation_bytes if chunk < tokens else self._unchunked_activation_bytes
-        activations = fixed + rows * chunk * per_token
+        activations = fixed + rows * chunk * (per_token + per_pair * tokens)
         activations += footprint.window_mask_bytes(max(windows), chunk, self._itemsize) if windows else 0
         free = capacity - weights.held - workspace
-        needed = fixed + 2 * rows * footprint.SMALLEST_CHUNK * self._activation_bytes
+        needed = fixed + rows * footprint.SMALLEST_CHUNK * (2 * self._activation_bytes + per_pair * tokens)
         budget = free - max(headroom(max(free, 0)) + fixed, needed)
 
         state = rows * sum(cache.state_bytes for cache in caches)
+        state += sum(placement.window_bytes(tokens, rows * cache.index_bytes) for cache in caches if cache.index_bytes)
         growing = [(cache.window, rows * cache.token_bytes) for cache in caches if cache.token_bytes]
         widest = max((size for _, size in growing), default=0)
         smallest = state + placement.smallest_limit(len(caches), widest)

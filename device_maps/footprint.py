@@ -37,6 +37,8 @@ class LayerCache(NamedTuple):
     """Recurrent state, which does not grow."""
     expanded_bytes: int
     """Activations for each token that latent attention expands at a time."""
+    index_bytes: int = 0
+    """Sparse attention's index keys for each token, which stay on the device."""
 
 
 class _Sizes:
@@ -60,7 +62,7 @@ class _Sizes:
 
 def layer_caches(config: PreTrainedConfig, itemsize: int, kv_dtype: str | None = None) -> list[LayerCache]:
     config = config.get_text_config(decoder=True)
-    layers = []
+    layers: list[LayerCache] = []
     for kind, options, sizes in zip(
         *get_layer_types_and_kwargs(config), map(_Sizes, config.per_layer_config), strict=False
     ):
@@ -72,10 +74,42 @@ def layer_caches(config: PreTrainedConfig, itemsize: int, kv_dtype: str | None =
         window = options.get("sliding_window")
         # 8-bit values are padded to whole words, and a key and a value have an fp32 scale each.
         token_bytes = heads * (width + -width % 4 + 8 if kv_dtype == "int8" and not window else width * itemsize)
-        token_bytes += sizes.get("index_head_dim") * itemsize if kind == "indexed_attention" else 0
+        has_index = kind == "indexed_attention" and not borrows_selection(config, len(layers))
         state = _state_bytes(sizes, itemsize) if kind in _RECURRENT else 0
-        layers.append(LayerCache(token_bytes, window, state, expanded * itemsize))
+        layers.append(
+            LayerCache(token_bytes, window, state, expanded * itemsize, has_index * index_bytes(config, itemsize))
+        )
     return layers
+
+
+def index_group_size(config: PreTrainedConfig) -> int:
+    """How many tokens have one index key between them in sparse attention."""
+    return getattr(config, "index_group_size", None) or 1
+
+
+def index_bytes(config: PreTrainedConfig, itemsize: int) -> int:
+    width = next(filter(None, (getattr(config, name, None) for name in ("index_head_dim", "indexer_head_dim"))), 128)
+    return -(-width // index_group_size(config)) * itemsize
+
+
+def borrows_selection(config: PreTrainedConfig, layer: int) -> bool:
+    """Whether a sparse layer has no indexer, and attends to the tokens that an earlier layer selected."""
+    kinds = getattr(config, "indexer_types", None) or ()
+    return layer < len(kinds) and kinds[layer] == "shared"
+
+
+def selection_bytes(config: PreTrainedConfig, itemsize: int) -> tuple[int, int]:
+    """The activations of sparse attention for each token of the context: for each query, and for the whole chunk.
+
+    An indexer scores every key for every query and head in fp32, and holds two or three such tensors at once.
+    """
+    config = config.get_text_config(decoder=True)
+    if "indexed_attention" not in (getattr(config, "layer_types", None) or ()):
+        return 0, 0
+    heads = next(filter(None, (getattr(config, name, None) for name in ("index_n_heads", "indexer_n_heads"))), 1)
+    size = index_group_size(config)
+    scores = 4 * ((3 if size == 1 else 2) * heads + 1) // size
+    return max(scores, 3 + 2 * itemsize), index_bytes(config, itemsize) * (itemsize + 4) // itemsize + 24
 
 
 def activation_bytes(config: PreTrainedConfig, itemsize: int, *, merges: bool = True) -> int:

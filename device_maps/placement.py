@@ -11,6 +11,7 @@ HOST_SPARE_PARTS = 24
 # Copies reach link speed from a few MB up.
 _LARGEST_BLOCK = 4 << 20
 _BLOCKS_PER_SHARE = 4
+_PARTS_LEFT_BY_INDEX = 32
 _MOST_STAGING = 128 << 20
 _FEWEST_STAGED_TOKENS = 4
 _ALIGNMENT = 16
@@ -35,6 +36,14 @@ def fair_share(usable: int, needs: Sequence[int], *, spills: bool) -> int:
         usable -= need
         parts -= _BLOCKS_PER_SHARE
     return usable * _BLOCKS_PER_SHARE // parts
+
+
+def index_share(usable: int, indexes: Sequence[tuple[int, int]], least_for_kv: int) -> int:
+    """What each layer's index keys, given as (tokens, token bytes), get before the KV divides the rest."""
+    if not indexes:
+        return 0
+    most = (usable - max(least_for_kv, usable // _PARTS_LEFT_BY_INDEX)) // len(indexes)
+    return max(max(min(window_bytes(tokens, size), most), size) for tokens, size in indexes)
 
 
 def block_bytes(share: int, token_bytes: int) -> int:

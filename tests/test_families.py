@@ -20,9 +20,10 @@ from tests.sweep.toys import toy_model
 
 PATHS = {
     BLOCK: """llama mistral qwen2 qwen3 qwen3_5_text phi phi3 gemma2 gemma3_text gemma4_text gpt_oss mixtral gpt2
-        jamba bamba falcon_h1 qwen3_next lfm2 modernbert-decoder opt falcon deepseek_v3 minicpm3""",
-    WHOLE: "diffllama doge jetmoe bloom mpt gpt_neo xglm llama4_text cpmant prophetnet",
-    NOT_OFFLOADED: "mamba deepseek_v32",
+        jamba bamba falcon_h1 qwen3_next lfm2 modernbert-decoder opt falcon deepseek_v3 minicpm3 llama4_text
+        deepseek_v32 glm_moe_dsa qwen4_text""",
+    WHOLE: "diffllama doge jetmoe bloom mpt gpt_neo xglm cpmant prophetnet",
+    NOT_OFFLOADED: "mamba deepseek_v4",
     REFUSED: "rwkv minimax openai-gpt",
 }
 

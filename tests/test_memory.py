@@ -251,8 +251,8 @@ def test_kv_goes_to_pageable_memory_and_then_to_disk(machine, tmp_path):
 
 @pytest.mark.parametrize("way", ["generate", "kvoffload.generate"])
 def test_layers_that_are_not_offloaded_are_held_to_the_budget(way):
-    model = toy_model("deepseek_v32")
-    cache = OffloadedCache(model, budget=61_226)
+    model = toy_model("deepseek_v4")
+    cache = OffloadedCache(model, budget=6_122)
     with pytest.raises(BudgetError, match="cannot be offloaded"):
         run(model.generate if way == "generate" else offloading(model), prompt(200), 2, cache=cache)
-    assert sum(cache.stats().device_bytes.values()) <= 61_226
+    assert sum(cache.stats().device_bytes.values()) <= 6_122

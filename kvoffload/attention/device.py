@@ -34,6 +34,10 @@ class Scoring(NamedTuple):
     """How the records are read, if not as the keys and values that were stored."""
     selected: Tensor | None = None
     """`[batch, queries, positions]`, true where sparse attention lets a query see a key. It implies causality."""
+    indices: Tensor | None = None
+    """The same as `[batch, queries, selected]` positions, or -1. A sparse layer turns them into the other fields."""
+    is_chunked: bool = False
+    """Whether `window` is the size of fixed chunks, and does not slide. A layer turns that into plain steps."""
 
 
 class Queries:

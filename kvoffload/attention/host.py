@@ -7,7 +7,7 @@ from torch import Tensor
 
 from device_maps.compat import has_matrix_units
 from kvoffload import host_kernel
-from kvoffload.attention.device import Queries, Scoring
+from kvoffload.attention.device import Scoring
 from kvoffload.attention.partial import Merger, Partial
 from kvoffload.host_kernel import Importance
 from kvoffload.records import Layout, Piece
@@ -44,17 +44,12 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     """The output in `dtype` and the log-sum-exp in fp32, both `[batch, queries, query_heads, ...]`."""
     lens, stored = scoring.lens, store.layout
-    layout = stored if lens is None else lens.layout
-    if scoring.selected is None and (lens is None or not any(map(lens.converts, pieces))):
-        return _attend(layout, pieces, query, position, scoring, dtype, importance)
+    if lens is None or not any(map(lens.converts, pieces)):
+        return _attend(stored if lens is None else lens.layout, pieces, query, position, scoring, dtype, importance)
     merger = Merger(eager=True)
     for piece in pieces:
-        if lens is None or scoring.selected is not None:  # The kernel takes no mask for each query.
-            for partial in Queries(query, position, stored, scoring).attend(piece):
-                merger.add(partial)
-            continue
         for run in lens.runs(piece, stored, position):
-            result = _attend(layout, [run], query, position, scoring, torch.float32, importance)
+            result = _attend(lens.layout, [run], query, position, scoring, torch.float32, importance)
             merger.add(Partial.from_host(*result, stored.heads))
     output, lse = (part.flatten(1, 2).transpose(1, 2).contiguous() for part in merger.result())
     return output.to(dtype), lse

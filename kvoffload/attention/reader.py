@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import NamedTuple, cast
 
@@ -47,6 +48,13 @@ class Reader:
         """How often offloaded KV has been read."""
         return max(self._offloaded_reads.values(), default=0)
 
+    @contextmanager
+    def as_one_read(self, store: Store, pieces: list[Piece]) -> Iterator[None]:
+        """For a layer that attends to `pieces` in several parts."""
+        count = self._offloaded_reads[store.index] + any(piece.tier is not Tier.DEVICE for piece in pieces)
+        yield
+        self._offloaded_reads[store.index] = count
+
     def attend(self, store: Store, pieces: list[Piece], query: Tensor, scoring: Scoring, decodes: bool) -> Tensor:
         """`[batch, queries, query_heads, value_width]` for the queries of the last tokens in `pieces`."""
         store.is_read_whole = False
@@ -55,7 +63,8 @@ class Reader:
         is_resident = all([piece.tier is Tier.DEVICE for piece in pieces])  # noqa: C419
         if not is_resident:
             self._offloaded_reads[store.index] += 1
-        if query.is_cpu and host.suits(store, length, decodes):
+        # The host kernel takes no mask for each query.
+        if query.is_cpu and scoring.selected is None and host.suits(store, length, decodes):
             if is_resident and scoring.sinks is None:
                 return host.attend(store, pieces, query, position, scoring, dtype)[0]
             output, lse = self._on_cpu(store, pieces, query, position, scoring, decodes)
@@ -99,7 +108,7 @@ class Reader:
         self, store: Store, pieces: list[Piece], query: Tensor, position: int, scoring: Scoring, decodes: bool
     ) -> Partial:
         length = query.shape[2]
-        resident, streamed, hosted, split = self._route(store, pieces, length, decodes)
+        resident, streamed, hosted, split = self._route(store, pieces, length, decodes, scoring.selected is None)
         if split and not (streamed and hosted and split.wants_sample(_bytes(streamed + hosted))):
             split = None
         clock = [_time_when_idle(store)] if split else []
@@ -141,7 +150,9 @@ class Reader:
             merger.add(Partial.from_host(*host.attend(store, group, query, position, scoring), store.layout.heads))
         return merger.result()
 
-    def _route(self, store: Store, pieces: list[Piece], num_queries: int, decodes: bool) -> _Routes:
+    def _route(
+        self, store: Store, pieces: list[Piece], num_queries: int, decodes: bool, may_use_cpu: bool = True
+    ) -> _Routes:
         by_tier: dict[Tier, list[Piece]] = {Tier.DEVICE: [], Tier.HOST: [], Tier.DISK: []}
         for piece in pieces:
             by_tier[piece.tier].append(piece)
@@ -149,7 +160,7 @@ class Reader:
         if not (in_host or on_disk):
             return _Routes(resident, [], [])
         suits_cpu = self.decode != "prefetch" or store.device.type == "cpu"
-        suits_cpu = suits_cpu and not store.is_read_whole and host.suits(store, num_queries, decodes)
+        suits_cpu = suits_cpu and may_use_cpu and not store.is_read_whole and host.suits(store, num_queries, decodes)
         is_shared = suits_cpu and self.decode == "auto" and in_host
         split = self._splits.of(store.device, in_host[0], num_queries) if is_shared else None
         tokens = sum([len(piece.records) for piece in in_host])
@@ -171,7 +182,7 @@ class Reader:
     def _upcoming(self, store: Store, num_queries: int, decodes: bool, *, hosted: bool = False) -> Iterator[Piece]:
         """What the later layers of this device will ask for in this step."""
         for later in cast(list[Store], store.ledger.stores_on(store.device)):
-            if later.index > store.index and later.length < store.length:
+            if later.index > store.index and later.length < store.length and later.is_prefetched:
                 pieces = later.pieces(later.window_start(later.length))
                 routes = self._route(later, pieces, num_queries or store.length - later.length, decodes)
                 yield from routes.hosted if hosted else routes.streamed

@@ -161,7 +161,8 @@ class Prefill:
         devices = set(map(ledger.resolver.best_guess, range(len(self._cache.layers))))
         rooms = [(free_bytes(device), ledger.given(device)) for device in devices] * self._ranks.num_stages
         on_gpu = any(device.type != "cpu" for device in devices)
-        return self._ranks.least(chunk_tokens(rooms, self._view.activation_bytes, length, num_rows, on_gpu=on_gpu))
+        per_token = self._view.activation_bytes + self._view.selection_bytes * prompt.end
+        return self._ranks.least(chunk_tokens(rooms, per_token, length, num_rows, on_gpu=on_gpu))
 
     def _prefix(self, finder: Reuse | None) -> Prefix:
         prompt = self._prompt

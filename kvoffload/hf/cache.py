@@ -12,13 +12,14 @@ from torch import Tensor
 from transformers import Cache
 from transformers.cache_utils import (
     DummyLayer,
+    DynamicCompressedLayer,
     DynamicLayer,
     DynamicSlidingWindowLayer,
     LinearAttentionAndFullAttentionLayer,
     LinearAttentionAndSlidingWindowAttentionLayer,
 )
 
-from device_maps import compat
+from device_maps import compat, footprint
 from device_maps.errors import KVOffloadError, UnsupportedModelError
 from kvoffload.attention.reader import Reader
 from kvoffload.attention.route import Decode
@@ -27,6 +28,7 @@ from kvoffload.hf import families, interfaces
 from kvoffload.hf.layer import BlockLayer, CrossLayer, Shared
 from kvoffload.hf.mask import mask_sizes
 from kvoffload.hf.model import ModelView
+from kvoffload.hf.sparse import SparseLayer
 from kvoffload.hf.special_layers import HybridLayer, RemoteLayer
 from kvoffload.hf.states import stand_ins
 from kvoffload.hf.stats import Stats, Tally
@@ -74,7 +76,8 @@ class BlockCache(compat.UsersCache, Cache):
         # transformers would rebuild these three lists for every mask.
         self._kinds = super().is_sliding, super().is_linear, super().is_dummy
         self._windows = [getattr(layer, "sliding_window", None) for layer in layers]
-        self.has_state = not all(type(layer) in _ATTENTION or isinstance(layer, DummyLayer) for layer in layers)
+        stateless = _ATTENTION + (DynamicCompressedLayer,) * (footprint.index_group_size(view.config) == 1)
+        self.has_state = not all(type(layer) in stateless or isinstance(layer, DummyLayer) for layer in layers)
         """Whether any layer, in any process, keeps more than KV."""
         self._state = state = StockState(view.resolver)
         ledger = Ledger(pool, view.resolver, options.budget, state.bytes_by_layer, view.activation_bytes)
@@ -92,7 +95,9 @@ class BlockCache(compat.UsersCache, Cache):
         if any(self.is_dummy):  # Layers without KV of their own read that of the last layer of their kind.
             for layer in {layer.sliding_window: layer for layer in self._blocks}.values():
                 layer.is_reread = True
+        self._blocks += [layer.index.layer for layer in layers if isinstance(layer, SparseLayer) and layer.index]
         is_plain = self.sequence.state is None and not self.cross_layers and options.own_layers is None
+        is_plain = is_plain and not any(isinstance(layer, SparseLayer) for layer in layers)
         self._invites_compilation = options.capacity is not None and is_plain and compat.compiles_whole(view.model)
         interfaces.install()
 
@@ -155,7 +160,7 @@ class BlockCache(compat.UsersCache, Cache):
                 f"made for describes {len(self.layers)}."
             )
         layer = self.layers[layer_idx]
-        if type(layer) is BlockLayer or type(layer) is HybridLayer:
+        if type(layer) is BlockLayer or type(layer) is HybridLayer or type(layer) is SparseLayer:
             if torch.compiler.is_compiling() or (key_states.is_cuda and is_capturing(key_states.device)):
                 return stand_ins(layer, key_states, value_states, None)
             # Attention modules pass `kwargs`, which tells them from a user when a part of a model is called alone.
@@ -185,6 +190,8 @@ class BlockCache(compat.UsersCache, Cache):
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[Any, Any]:
         if layer_idx < len(self.layers) and isinstance(self.layers[layer_idx], BlockLayer | RemoteLayer):
+            if torch.compiler.is_compiling() and type(layer := self.layers[layer_idx]) is SparseLayer:
+                return layer.length_in_graph(query_length), 0
             length = self.get_query_offset(layer_idx)
             return mask_sizes(self.sequence, layer_idx, self._windows[layer_idx], length, query_length)
         return super().get_mask_sizes(query_length, layer_idx)
@@ -317,6 +324,8 @@ class BlockCache(compat.UsersCache, Cache):
                 self.layers[index] = self.add_cross_layer(index)
             elif type(layer) in _ATTENTION:
                 self.layers[index] = BlockLayer(self._add_store(index, window), self._shared, window)
+            elif type(layer) is DynamicCompressedLayer:
+                self.layers[index] = SparseLayer(self._add_store(index, None), self._shared, state, len(self.layers))
             elif not isinstance(layer, DummyLayer):
                 if is_hybrid := type(layer) in _HYBRID:
                     store = self._add_store(index, window)

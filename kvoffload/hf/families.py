@@ -9,7 +9,8 @@ NEVER_CONTINUES = frozenset(("cpmant", "git", "moshi", "prophetnet"))
 CONTINUES_ITS_STATE = frozenset(
     """
     bailing_hybrid bamba falcon_h1 granitemoehybrid inkling_text inkling2_loop_text inkling2_text kimi_linear
-    lara_mini lfm2 lfm2_moe lfm3 olmo_hybrid qwen3_5_moe_text qwen3_5_text qwen3_next zamba2 zaya
+    lara_mini lfm2 lfm2_moe lfm3 olmo_hybrid qwen3_5_moe_text qwen3_5_text qwen3_next qwen4_exp_text
+    qwen4_moe_text qwen4_text zamba2 zaya
     """.split()  # noqa: SIM905
 )
 

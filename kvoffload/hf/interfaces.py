@@ -18,7 +18,9 @@ from device_maps.errors import KVOffloadError
 from kvoffload.attention.device import Scoring
 from kvoffload.hf.deferred import Deferred, real
 from kvoffload.hf.mask import DeferredMask, mask_or_stand_in
+from kvoffload.hf.sparse import SparseLayer
 from kvoffload.hf.states import Update, untouched_update
+from kvoffload.records import Piece
 
 _KNOWN = ("sdpa", "eager", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
 # Tensors that a model passes to every attention function, though none of the known ones scores with them.
@@ -48,19 +50,16 @@ def _attention(name: str, original: Callable[..., Any], /, *args: Any, **kwargs:
         plain = mask if isinstance(mask, DeferredMask) and mask.is_plain else None
         if pieces is not None and not torch.compiler.is_compiling():
             _check_belongs(update, pieces[-1].end, module, plain)
-        scoring = _scoring(name, update, module, query, None if plain is None else plain.padding, kwargs)
-        output = None
-        if (
-            scoring is not None
-            and plain is not None
-            and (plain.window, plain.num_queries) == (scoring.window, query.shape[2])
+        scoring, output = _scoring(name, update, module, query, plain, kwargs), None
+        # A model builds its mask from the indices, which flash attention gets alone.
+        if scoring is not None and (
+            scoring.indices is not None
+            or (plain is not None and (plain.window, plain.num_queries) == (scoring.window, query.shape[2]))
         ):
             if pieces is None:
                 output = update.attend_in_graph(query, scoring)
             # A short prompt has no KV but its own, and on a CPU the model's attention is then the quickest.
-            elif (
-                query.is_cpu and 1 < update.keys.shape[2] == pieces[-1].end <= _SHORT_PROMPT and type(update) is Update
-            ):
+            elif query.is_cpu and query.shape[2] > 1 and type(update) is Update and _is_short_prompt(update, pieces):
                 args = (module, query, update.keys, update.values, *args[4:])
             else:
                 output = update.attend(query, scoring)
@@ -68,9 +67,15 @@ def _attention(name: str, original: Callable[..., Any], /, *args: Any, **kwargs:
             output = update.attend_in_graph(query, scoring, mask)  # The caller's own mask, without a graph break.
         if output is not None:
             return output, None
+        if pieces is None and len(args) == 5 and isinstance(mask, Tensor) and isinstance(update.layer, SparseLayer):
+            args = (*args[:4], mask[..., : update.whole()[0].shape[2]])  # It was built for the whole capacity.
     elif not any(isinstance(argument, Deferred) for argument in (*args[2:], *kwargs.values())):
         return original(*args, **kwargs)
     return original(*map(_resolved, args), **{key: _resolved(value) for key, value in kwargs.items()})
+
+
+def _is_short_prompt(update: Update, pieces: list[Piece]) -> bool:
+    return update.keys.shape[2] == pieces[-1].end <= _SHORT_PROMPT
 
 
 def _resolved(argument: object) -> object:
@@ -94,7 +99,7 @@ def _scoring(
     update: Update,
     module: nn.Module,
     query: Tensor,
-    padding: Tensor | None,
+    mask: DeferredMask | None,
     kwargs: dict[str, Any],
 ) -> Scoring | None:
     """How this call scores keys, or `None` if it asks for more than our attention does."""
@@ -108,14 +113,19 @@ def _scoring(
     wants_weights = name == "eager" and kwargs.get("output_attentions", update.layer.view.config.output_attentions)
     if wants_weights or kwargs.get("dropout"):
         return None
+    indices = None
     for key, value in kwargs.items():
         if isinstance(value, Tensor) and key not in _BYSTANDERS and key != "attention_mask":
-            return None
+            is_selection = key == "indices" and mask is None and isinstance(update.layer, SparseLayer)
+            if not is_selection or value.shape[:-1] != (query.shape[0], query.shape[2]):
+                return None
+            indices = value.to(query.device)
     scale, softcap, sinks = kwargs.get("scaling"), kwargs.get("softcap"), kwargs.get("s_aux")
     if name == "sdpa" and (softcap is not None or sinks is not None):
         return None  # transformers' SDPA has neither, and the result must be that name's.
     scale = query.shape[3] ** -0.5 if scale is None else scale
-    return Scoring(scale, update.layer.sliding_window, softcap, padding, sinks)
+    padding, is_chunked = (None, False) if mask is None else (mask.padding, mask.is_chunked)
+    return Scoring(scale, update.layer.sliding_window, softcap, padding, sinks, None, None, indices, is_chunked)
 
 
 def _suits_sdpa(mask: Any, scoring: Scoring) -> bool:

@@ -8,6 +8,7 @@ from transformers.cache_utils import CacheLayerMixin
 
 from device_maps.errors import KVOffloadError
 from kvoffload.attention import counted, host
+from kvoffload.attention.chunks import within_chunks
 from kvoffload.attention.device import Scoring
 from kvoffload.attention.reader import Reader
 from kvoffload.cache.sequence import Kind, Sequence
@@ -109,6 +110,9 @@ class BlockLayer(CacheLayerMixin):
             if padding.shape[1] < pieces[-1].end:  # As in transformers, what a mask leaves out is hidden.
                 padding = torch.nn.functional.pad(padding, (0, pieces[-1].end - padding.shape[1]))
             scoring = scoring._replace(padding=padding.to(query.device).expand(query.shape[0], -1))
+        if scoring.is_chunked:
+            with self._reader.as_one_read(self.store, pieces):
+                return torch.cat([self.attend(*part) for part in within_chunks(pieces, query, scoring)], dim=1)
         if torch.is_grad_enabled() or torch.is_autocast_enabled(device_type):
             with torch.no_grad(), torch.autocast(device_type, enabled=False):
                 output = self._reader.attend(self.store, pieces, query.detach(), scoring, decodes)

@@ -60,8 +60,9 @@ class DeferredMask(Deferred):
         self.build = build
         self.arguments = arguments
         self.is_plain = plain
-        """Whether it is causal, with padding and a window at most."""
+        """Whether it is causal, with padding and a window or chunks at most."""
         self.window: int | None = arguments.get("local_size")
+        self.is_chunked = self.window is not None and self.window == _chunk_size(arguments)
         self.padding: Tensor | None = arguments.get("attention_mask")
         self.built: dict[bool, Any] = {}
         self.moved: dict[torch.device, DeferredMask] = {}
@@ -143,12 +144,15 @@ def _is_plain(arguments: dict[str, Any]) -> bool:
     function, window = arguments["mask_function"], arguments.get("local_size")
     if window is None:
         return function is causal_mask_function
-    # Overlays from the model turn vmap on or wrap the function in `or_masks`; chunks also have a local size.
-    config = arguments["config"]
+    # Overlays from the model turn vmap on or wrap the function in `or_masks`.
+    slides = window == getattr(arguments["config"], "sliding_window", None)
     return (
         function.__name__ == "and_mask"
         and not arguments.get("use_vmap")
         and "allow_is_bidirectional_skip" not in arguments
-        and window == getattr(config, "sliding_window", None)
-        and window != getattr(config, "attention_chunk_size", None)
+        and slides != (window == _chunk_size(arguments))
     )
+
+
+def _chunk_size(arguments: dict[str, Any]) -> int | None:
+    return getattr(arguments.get("config"), "attention_chunk_size", None)

@@ -10,7 +10,7 @@ from transformers.cache_utils import CacheLayerMixin
 
 from device_maps import compat
 from device_maps.errors import KVOffloadError, UnsupportedModelError
-from device_maps.footprint import activation_bytes
+from device_maps.footprint import activation_bytes, selection_bytes
 from device_maps.resolver import DeviceResolver, decoder_layers, decoder_of
 from kvoffload.hf import families
 
@@ -27,6 +27,8 @@ class ModelView:
         self.layers = decoder_layers(self.decoder)
         self.resolver = DeviceResolver(self.decoder)
         self.activation_bytes = activation_bytes(model.config, model.dtype.itemsize)
+        self.selection_bytes = selection_bytes(model.config, model.dtype.itemsize)[0]
+        """What sparse attention adds to that for each token of the context."""
         self.describes_attention = compat.runs_on_generic_kernels(
             self.decoder if isinstance(self.decoder, PreTrainedModel) else model
         )

@@ -46,12 +46,17 @@ _LIBRARY.define("length(Tensor handle) -> Tensor", tags=torch.Tag.cudagraph_unsa
 _LIBRARY.define("counted_length(Tensor counter) -> Tensor")
 _LIBRARY.define(
     "attend(Tensor(a!) handle, Tensor query, Tensor keys, Tensor values, Tensor? mask, Tensor? sinks, "
-    "float scale, float? softcap, bool append, bool folded) -> Tensor",
+    "Tensor? indices, float scale, float? softcap, bool is_chunked, bool append, bool folded) -> Tensor",
     tags=torch.Tag.cudagraph_unsafe,
 )
 _LIBRARY.define(
     "attend_counted(Tensor(a!) records, Tensor(b!) counter, Tensor query, Tensor keys, Tensor values, "
     "Tensor? padding, float scale, bool append, bool folded) -> Tensor"
+)
+_LIBRARY.define(
+    "index(Tensor(a!) handle, Tensor keys, Tensor counts, SymInt num_tokens, SymInt num_groups, Tensor? tail, "
+    "Tensor? groups) -> Tensor",
+    tags=torch.Tag.cudagraph_unsafe,
 )
 _LIBRARY.define("require_fold(Tensor(a!) handle, Tensor error) -> ()", tags=torch.Tag.cudagraph_unsafe)
 
@@ -80,12 +85,34 @@ def attend(
 ) -> Tensor:
     states = query.detach(), keys.detach(), values.detach()
     flags = append, scoring.lens is not None  # A graph never expands.
-    is_simple = dense_mask is None and scoring.softcap is None and scoring.sinks is None
+    is_simple = dense_mask is None and scoring.softcap is None and scoring.sinks is None and scoring.indices is None
     if is_simple and query.shape[2] == 1 and (buffers := layer.lend_to_graph(query, keys, values)):
         return torch.ops.kvoffload.attend_counted(*buffers, *states, scoring.padding, scoring.scale, *flags)
     mask = scoring.padding if dense_mask is None else dense_mask
     sinks = None if scoring.sinks is None else scoring.sinks.detach()
-    return torch.ops.kvoffload.attend(layer.handle, *states, mask, sinks, scoring.scale, scoring.softcap, *flags)
+    settings = scoring.scale, scoring.softcap, scoring.is_chunked
+    return torch.ops.kvoffload.attend(layer.handle, *states, mask, sinks, scoring.indices, *settings, *flags)
+
+
+def index(layer: Layer, keys: Tensor, counts: Tensor, num_tokens: int, num_groups: int, *raw: Tensor | None) -> Tensor:
+    """`IndexKeys.update` of a sparse layer."""
+    detached = (None if states is None else states.detach() for states in raw)
+    return torch.ops.kvoffload.index(layer.handle, keys.detach(), counts, num_tokens, num_groups, *detached)
+
+
+@torch.library.impl(_LIBRARY, "index", "CompositeExplicitAutograd")
+def _index(
+    handle: Tensor,
+    keys: Tensor,
+    counts: Tensor,
+    num_tokens: int,
+    num_groups: int,
+    tail: Tensor | None,
+    groups: Tensor | None,
+) -> Tensor:
+    layer: Any = _LAYERS[int(handle)]
+    _refuse_capture(layer, keys.device)
+    return layer.index.update(keys, counts, num_tokens, tail, groups, True).contiguous()
 
 
 def require_fold(layer: Layer, error: Tensor) -> None:
@@ -123,8 +150,10 @@ def _attend(
     values: Tensor,
     mask: Tensor | None,
     sinks: Tensor | None,
+    indices: Tensor | None,
     scale: float,
     softcap: float | None,
+    is_chunked: bool,
     append: bool,
     folded: bool,
 ) -> Tensor:
@@ -133,7 +162,8 @@ def _attend(
     pieces = layer.traced_pieces(keys, values, append=append)
     if mask is None or mask.ndim == 2:
         lens = Lens(Layout.of(keys, values).folded) if folded else None
-        return layer.attend(pieces, query, Scoring(scale, layer.sliding_window, softcap, mask, sinks, lens))
+        scoring = Scoring(scale, layer.sliding_window, softcap, mask, sinks, lens, None, indices, is_chunked)
+        return layer.attend(pieces, query, scoring)
     keys, values = layer.read_whole(pieces, keys, values)
     if folded:
         keys, values = torch.cat((keys, values), dim=3), keys
@@ -151,7 +181,7 @@ def _refuse_capture(layer: Layer, device: torch.device) -> None:
         raise KVOffloadError(
             f"Layer {layer.store.index} cannot be captured in a plain CUDA graph. That needs "
             "ResidentCache(max_cache_len=...), an eager prefill first, one token a step, and attention without "
-            "a sliding window, soft-capping or sinks. torch.compile(mode='reduce-overhead') has no such limits."
+            "a window, an indexer, soft-capping or sinks. torch.compile(mode='reduce-overhead') has no such limits."
         )
 
 
@@ -173,6 +203,11 @@ def _(counter: Tensor) -> Tensor:
 @torch.library.register_fake("kvoffload::attend", lib=_LIBRARY)
 def _(handle: Tensor, query: Tensor, keys: Tensor, values: Tensor, *rest: Any) -> Tensor:
     return _output_like(query, keys, values, rest[-1])
+
+
+@torch.library.register_fake("kvoffload::index", lib=_LIBRARY)
+def _(handle: Tensor, keys: Tensor, counts: Tensor, num_tokens: int, num_groups: int, *raw: Any) -> Tensor:
+    return keys.new_empty((keys.shape[0], num_groups, keys.shape[2]))
 
 
 @torch.library.register_fake("kvoffload::require_fold", lib=_LIBRARY)

@@ -9,6 +9,7 @@ from kvoffload.attention.device import Scoring
 from kvoffload.hf import ops
 from kvoffload.hf.deferred import Deferred, device_move
 from kvoffload.hf.layer import BlockLayer
+from kvoffload.hf.sparse import SparseLayer
 from kvoffload.records import Piece
 
 
@@ -57,10 +58,15 @@ class DeferredStates(Deferred):
 
     @property
     def shape(self) -> torch.Size:
-        if (pieces := self.update.pieces) is None:
+        layer, pieces, (batch_size, _, num_new, _) = self.update.layer, self.update.pieces, self.update.keys.shape
+        if pieces is not None:
+            length = pieces[-1].end - pieces[0].start
+        elif isinstance(layer, SparseLayer):
+            length = layer.length_in_graph(num_new)
+        else:
             return self.tensor().shape
         _, heads, _, width = self.update.like(self.is_values).shape
-        return torch.Size((self.update.keys.shape[0], heads, pieces[-1].end - pieces[0].start, width))
+        return torch.Size((batch_size, heads, length, width))
 
     @property
     def dtype(self) -> torch.dtype:

@@ -77,7 +77,7 @@ class Ledger:
 
     def expect(self, length: int) -> None:
         """Sizes new buffers for `length` tokens. With 0 the plan is over, and the room that it left unused goes."""
-        self.expected_length = length
+        self.expected_length = self.shares.planned_tokens = length
         if not length:
             self._plan((), {}, None)
             for store in self.shares.stores.values():
@@ -206,6 +206,7 @@ class Ledger:
         self.pool.free_relays()
         self._layouts_seen.clear()
         self.shares.widest_token = self._other_bytes = 0
+        self.shares.expect_index(0)
         if self.shares.limits is not None:
             self.shares.limits.forget()
 

@@ -35,6 +35,7 @@ class Holder(Protocol):
     length: int
     window: int | None
     segments: list[Segment]
+    is_index: bool
 
     @property
     def device_bytes(self) -> int: ...
@@ -50,6 +51,8 @@ class _Division(NamedTuple):
     usable: int
     """A device's limit, less staging and other state."""
     share: int
+    index_share: int
+    """That of each store of index keys."""
 
 
 class Shares:
@@ -74,8 +77,10 @@ class Shares:
         self.widest_token = 0
         """The most bytes that a stored token of one layer has, which a staging slot must hold."""
         self.tokens_in_step = 0
+        self._index_tokens = 0
         self.planned_rows = 0
         """The batch that the sequence will have, if known. Shares are sized for it from the start."""
+        self.planned_tokens = 0
         self.state_rows = 0
         """The batch of the other state, while it is not that of the stores."""
         self.parked_bytes = self.parked_on_disk = 0
@@ -99,6 +104,14 @@ class Shares:
         self.parked_bytes, self.parked_on_disk = in_memory, on_disk
         self.forget()
 
+    def expect_index(self, tokens: int) -> None:
+        """Sets room aside for the index keys of this many tokens, before the KV gets any."""
+        self._index_tokens = tokens
+        self.forget()
+
+    def index_stores(self) -> list[Holder]:
+        return [store for store in self.stores.values() if store.is_index]
+
     def spills(self, device: torch.device) -> bool:
         return self.limits is not None and (device.type == "cuda" or self.has_disk)
 
@@ -109,9 +122,9 @@ class Shares:
         device, layout, rows = store.device, store.layout, max(store.batch_size, self.planned_rows)
         if device not in self._divisions:
             layouts = {index: other.layout for index, other in self.stores.items() if other.batch_size}
-            self._divisions[device] = self._divide(device, layouts, rows, self._other_state(rows), is_final=False)
-        usable, share = self._divisions[device]
-        share, block, exact = self._parts(store, device, layout, rows, share)
+            self._divisions[device] = self._divide(device, layouts, rows, self._other_state(rows), None)
+        usable = self._divisions[device].usable
+        share, block, exact = self._parts(store, device, layout, rows, self._divisions[device])
         in_segments = sum(segment.buffer.nbytes for segment in store.segments if segment.tier is Tier.DEVICE)
         held, free = max(store.device_bytes, in_segments + exact), usable - self._held[device]
         token_bytes = store.batch_size * store.row_bytes(layout)
@@ -173,11 +186,11 @@ class Shares:
                 if (size := sum(sizes.get(device, 0) for sizes in other.values())) > self.limit(device):
                     raise self.state_too_large(device, size)
         devices = {index: self.resolver.best_guess(index) for index in layouts}
-        divisions = {on: self._divide(on, layouts, rows, other, is_final=True) for on in set(devices.values())}
+        divisions = {on: self._divide(on, layouts, rows, other, tokens) for on in set(devices.values())}
         slack, needed, resident_total, for_host, for_disk, widest = {}, 0, 0, 0, 0, 0
         for index, layout in layouts.items():
             store, device = self.stores[index], devices[index]
-            share, block, exact = self._parts(store, device, layout, rows, divisions[device].share)
+            share, block, exact = self._parts(store, device, layout, rows, divisions[device])
             row_bytes = store.row_bytes(layout)
             size = row_bytes * sum(count * stored for count, stored in spans)
             if spans[0][1] != rows:  # The tokens that are exact when the rows part are later stored for each.
@@ -269,25 +282,36 @@ class Shares:
         layouts: Mapping[int, Layout],
         rows: int,
         other: Mapping[int, Mapping[torch.device, int]],
-        is_final: bool,
+        final_tokens: int | None,
     ) -> _Division:
+        """For a whole sequence of `final_tokens`, or else for the present step."""
+        is_final = final_tokens is not None
         row_bytes = {index: self.stores[index].row_bytes(layout) for index, layout in layouts.items()}
         # A layer that has not run is taken to be like those with its window. If none has, it could need anything.
         alike = {self.stores[index].window: size for index, size in sorted(row_bytes.items(), key=lambda kv: kv[1])}
         needs = {} if is_final else {index: UNLIMITED for index, sizes in other.items() if not sizes}
+        indexes = []
         for index, store in self.stores.items():
             size = row_bytes.get(index) or alike.get(store.window)
-            needs[index] = store.needed_bytes(rows * size) if size else UNLIMITED
+            if not store.is_index:
+                needs[index] = store.needed_bytes(rows * size) if size else UNLIMITED
+            elif self.resolver.may_be_on(index, device):
+                tokens = final_tokens or max(self._index_tokens, self.planned_tokens, store.length)
+                indexes.append((tokens, rows * store.row_bytes(layouts.get(index) or next(iter(layouts.values())))))
         here = [need for index, need in needs.items() if self.resolver.may_be_on(index, device)]
         state, spills = sum(sizes.get(device, 0) for sizes in other.values()), self.spills(device)
         widest = max(rows * max(row_bytes.values()), 0 if is_final else self.widest_token)
         usable = self.limit(device) - state - (self.staging_bytes(device, widest, state) if spills else 0)
-        return _Division(usable, placement.fair_share(usable, here or [UNLIMITED], spills=spills))
+        index_share = placement.index_share(usable, indexes, (len(here) + 1) * widest)
+        share = placement.fair_share(usable - len(indexes) * index_share, here or [UNLIMITED], spills=spills)
+        return _Division(usable, share, index_share)
 
-    def _parts(self, store: Holder, device: torch.device, layout: Layout, rows: int, share: int) -> tuple[int, ...]:
+    def _parts(
+        self, store: Holder, device: torch.device, layout: Layout, rows: int, division: _Division
+    ) -> tuple[int, ...]:
         """A layer's share, and the parts of it for the block that moves on and for an 8-bit store's exact tokens."""
         token_bytes = rows * store.row_bytes(layout)
-        share = min(share, store.needed_bytes(token_bytes))
+        share = division.index_share if store.is_index else min(division.share, store.needed_bytes(token_bytes))
         block = placement.block_bytes(share, token_bytes) if self.spills(device) else 0
         exact = store.exact_bytes(layout, rows, share)
         if share < block + exact:

@@ -34,6 +34,10 @@ class Store:
     share of the budget allows. From then on the tail is one block, and each full block moves to the next tier.
     """
 
+    is_index = False
+    is_prefetched = True
+    """Whether the next step is expected to read all of it, so that earlier layers may start to fetch it."""
+
     def __init__(self, index: int, ledger: Ledger, window: int | None = None) -> None:
         self.index = index
         self.ledger = ledger

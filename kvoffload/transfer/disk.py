@@ -17,6 +17,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -199,6 +200,27 @@ class Written(NamedTuple):
         except (OSError, ValueError) as error:
             raise KVOffloadError(f"The KV file in {file.folder} cannot be read ({error}). Check the disk.") from error
         return pages[skipped:].view(place.dtype).view(place.shape)
+
+    def read_some(self, place: Tensor, entries: list[int]) -> Tensor:
+        """`place[entries]`, for ascending entries. Neighbours are read together, and nothing else is read."""
+        file, offset, size = self.extent.file, self._offset_of(place), place[0].nbytes
+        target = torch.empty((len(entries), *place.shape[1:]), dtype=place.dtype, device="cpu")
+        memory, number = bytes_of(target), file.fileno()
+        starts = [at for at, entry in enumerate(entries) if not at or entry != entries[at - 1] + 1]
+        for start, end in pairwise([*starts, len(entries)]):
+            if not hasattr(os, "preadv"):  # Windows
+                target[start:end] = self.map(place[entries[start] : entries[end - 1] + 1])
+                continue
+            try:
+                if os.preadv(number, [part := memory[start * size : end * size]], offset + entries[start] * size) < len(
+                    part
+                ):
+                    raise OSError(errno.EIO, "it is too short")
+            except OSError as error:
+                raise KVOffloadError(
+                    f"The KV file in {file.folder} cannot be read ({error}). Check the disk."
+                ) from error
+        return target
 
     def read_ahead(self, place: Tensor, target: Tensor | None) -> Future[Tensor]:
         """Starts mapping the records, and copying them to `target` if there is one."""

@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 from transformers import Cache
 
+from device_maps.placement import window_bytes
 from kvoffload import OffloadedCache, ResidentCache, UnsupportedModelError
 from kvoffload.hf import families
 from tests.models import assert_same, offloading, prompt, run, to_gpu
@@ -53,7 +54,9 @@ def path_of(cache):
 def third_of_kv(cache):
     """A budget for the state that cannot be offloaded, and for a third of the rest or else the least that works."""
     stores = [layer.store for layer in cache.layers if hasattr(layer, "store")]
-    state = sum(cache.stats().device_bytes.values()) - sum(store.device_bytes for store in stores)
+    indexes = [store for store in cache.sequence.stores if store.is_index]
+    state = sum(cache.stats().device_bytes.values()) - sum(store.device_bytes for store in stores + indexes)
+    state += sum(window_bytes(store.length + 1, store.token_bytes) for store in indexes)
     kv = sum(piece.records.nbytes for store in stores for piece in store.pieces(store.first))
     return state + max(kv // 3, (len(cache.layers) + 6) * max((store.token_bytes for store in stores), default=0))
 

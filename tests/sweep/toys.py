@@ -18,16 +18,19 @@ _BY_VALUE = {
         moe_shared_expert_intermediate_size expert_ffn_hidden_size dense_intermediate_size dim_ff kv_lora_rank
         q_lora_rank global_head_dim o_lora_rank prefix_dense_intermediate_size expert_intermediate_size""",
     16: """head_dim d_kv dim_head kv_channels v_head_dim qk_nope_head_dim swa_head_dim attention_head_dim
-        query_pre_attn_scalar mamba_chunk_size chunk_size index_head_dim""",
+        query_pre_attn_scalar mamba_chunk_size chunk_size index_head_dim indexer_head_dim hc_lowrank""",
+    # With few index heads many scores are 0, and which of those `topk` takes depends on the length of the pass.
+    24: "index_n_heads indexer_n_heads",
     12: "sliding_window sliding_window_size attention_chunk_size attention_window_size window_size",
     8: """qk_rope_head_dim rotary_dim linear_key_head_dim linear_value_head_dim linear_head_dim mamba_d_state
-        state_size ssm_state_size hidden_size_per_layer_input laurel_rank adapter_rank time_step_rank""",
+        state_size ssm_state_size hidden_size_per_layer_input laurel_rank adapter_rank time_step_rank index_topk
+        indexer_budget""",
     LAYERS: """num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_decoder_layers
         num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads
         encoder_attention_heads num_decoder_attention_heads swa_num_attention_heads num_experts
         num_local_experts n_routed_experts moe_num_experts""",
     2: """num_key_value_heads num_kv_heads swa_num_key_value_heads num_experts_per_tok moe_topk moe_k moe_top_k
-        linear_num_key_heads linear_num_value_heads linear_num_heads index_n_heads zero_expert_num o_groups
+        linear_num_key_heads linear_num_value_heads linear_num_heads zero_expert_num o_groups
         num_global_key_value_heads""",
     1: "n_group topk_group first_k_dense_replace mamba_n_groups n_groups depth",
     0: "num_kv_shared_layers num_nextn_predict_layers",
@@ -57,6 +60,13 @@ _EXCEPTIONS = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8, "num_layers": 2},
     "nemotron": {"num_key_value_heads": 2},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 24,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 8,
+        "indexer_compress_ratio": 4,
+    },
     "zamba": {"attention_hidden_size": 128, "attention_head_dim": 32},
     "zaya": {"num_experts_per_tok": 1},
     "xmod": {"default_language": "en_XX"},
