@@ -6,6 +6,7 @@ import io
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -15,18 +16,22 @@ from pathlib import Path
 import openai
 import psutil
 import pytest
+import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, CLIPImageProcessorPil, LlavaProcessor
+from transformers.cli.serving.utils import set_torch_threads_for_serving
 
+from kvoffload.cli.options import LoadOptions, ModelOptions, StoreOptions
+from kvoffload.cli.server import Job, _Loader
 from tests import commands
 from tests.commands import DOCUMENT
-from tests.models import tiny_model, tiny_tokenizer
+from tests.models import assert_same, prompt, run, tiny_model, tiny_tokenizer
 from tests.multimodal import vision_model
 
 command, folder = commands.command, commands.folder
 
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 3000, "rope_theta": 10_000.0}
-OPTIONS = ("--yarn", "2", "--budget", "8MiB")
+OPTIONS = ("--yarn", "2", "--budget", "5MiB")
 CALL = '[{"name": "count", "arguments": {"of": "boats"}}]'
 TOOLS = [{"type": "function", "function": {"name": "count", "parameters": {"type": "object"}}}]
 
@@ -56,6 +61,7 @@ class Server:
     def __init__(self, home, *arguments):
         self._log, self.port = home / f"{time.monotonic_ns()}.log", free_port()
         environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(Path(__file__).parents[1])}
+        environment["HF_HUB_OFFLINE"] = "1"
         words = [sys.executable, "-m", "kvoffload", "serve", "model", "--port", str(self.port), *arguments]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(words, cwd=home, env=environment, stdout=log, stderr=log)
@@ -138,7 +144,9 @@ def test_two_conversations_alternate_and_each_is_read_once(server):
     conversations = [[user(f"{name}: {DOCUMENT}")] for name in ("North", "South")]
     for turn in range(3):
         for messages in conversations:
-            answer = server.ask(messages, stop=["never said"]).choices[0].message.content
+            answer = (
+                server.ask(messages, {"cache_implementation": "static"}, stop=["never said"]).choices[0].message.content
+            )
             assert answer == stock_answer(messages)
             reused, computed = server.last_prompt()
             assert (reused > len(DOCUMENT) and computed < 50) if turn else computed > len(DOCUMENT)
@@ -196,7 +204,7 @@ def test_a_request_past_the_budget_gets_a_400_and_costs_no_other_prompt(server):
     assert "Traceback" not in server.log
 
 
-def test_an_image_is_answered_and_its_prompt_outlives_the_server(tmp_path):
+def test_an_image_is_answered_up_to_the_limit_and_its_prompt_outlives_the_server(tmp_path):
     coder = tiny_tokenizer()
     coder.add_special_tokens({"additional_special_tokens": ["<image>"]})
     template = "{% for part in messages[0].content %}{{ part.text or '<image>' }}{% endfor %}<turn>"
@@ -211,14 +219,43 @@ def test_an_image_is_answered_and_its_prompt_outlives_the_server(tmp_path):
     inputs = processor(images=image, text=f"<image>{DOCUMENT}<turn>", return_tensors="pt")
     output = AutoModelForImageTextToText.from_pretrained(tmp_path / "model").generate(**inputs, max_new_tokens=8)
     messages = [user([{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": DOCUMENT}])]
-    for run in range(2):
-        with started(tmp_path, "--folder", "kv", "--budget", "disk=10MiB") as server:
-            answer = server.ask(messages).choices[0].message.content
+    for is_restart in (False, True):
+        with started(
+            tmp_path, "--folder", "kv", "--budget", "disk=10MiB", "--max-model-len", str(output.shape[1])
+        ) as server:
+            (choice,) = server.ask(messages, max_tokens=1000).choices
             workers = psutil.Process(server.process.pid).children()
-        assert answer == coder.decode(output[0, -8:], skip_special_tokens=True)
-        assert (server.last_prompt()[0] > len(DOCUMENT) - 16) == bool(run)
+        assert choice.message.content == coder.decode(output[0, -8:], skip_special_tokens=True)
+        assert choice.finish_reason == "length"
+        assert (server.last_prompt()[0] > len(DOCUMENT) - 16) == is_restart
         assert server.process.returncode == 0
         assert not [one for one in psutil.wait_procs(workers, timeout=60)[1] if one.status() != "zombie"]
+
+
+def test_a_client_that_hangs_up_during_the_answer_keeps_its_prompt(server):
+    messages = [user(f"Up: {DOCUMENT}")]
+    with server.ask(messages, {"suppress_tokens": [2, ord("[")]}, stream=True, max_tokens=3000) as chunks:
+        next(chunk for chunk in chunks if chunk.choices[0].delta.content)
+    assert server.ask(messages).choices[0].message.content == stock_answer(messages)
+    assert server.last_prompt()[0] > len(DOCUMENT) - 16
+
+
+def test_on_gpus_the_model_follows_the_plan_and_keeps_torchs_threads(machine, home, monkeypatch):
+    stops, threads = [], []
+    monkeypatch.setattr(signal, "signal", lambda number, stop: stops.append(stop))
+    monkeypatch.setattr(os, "_exit", stops.append)
+    monkeypatch.setattr(os, "environ", {name: value for name, value in os.environ.items() if "OMP_" not in name})
+    monkeypatch.setattr(torch, "set_num_threads", threads.append)
+    job = Job(ModelOptions(str(home / "model")), LoadOptions(), StoreOptions(budget="100KiB"), 3000)
+    model, _ = _Loader(job).load_model_and_processor(job.model.model)
+    set_torch_threads_for_serving(model.device)
+    assert (model.device.type, threads) == ("cuda", [])
+    assert_same(
+        run(tiny_model().generate, prompt(300)),
+        run(model.generate._generate, prompt(300, device=model.device)),
+    )
+    assert model.generate._store.stats().host_bytes > 0
+    stops[0]()
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from device_maps.sizes import DeviceKey, Size, parse_size
-from kvoffload.store.limits import Limits
+from device_maps.sizes import DeviceKey, Size
+from kvoffload.store.limits import Limits, split_disk
 
 _SIZES = "One size like 2GiB for each compute device, or sizes by device like 0=2GiB,cpu=32GiB."
 _TemplateKwargs = Annotated[
@@ -73,12 +73,10 @@ class StoreOptions(KVOptions):
     folder: Annotated[Path | None, Option(help="Keeps prompts that memory cannot hold, and across restarts.")] = None
 
     def __post_init__(self) -> None:
-        sizes = self.sizes
-        if isinstance(sizes, dict) and "disk" in sizes:
-            if self.folder is None:
-                raise ValueError("A budget for the disk needs --folder.")
-            parse_size(sizes.pop("disk"))
-        Limits(sizes)
+        in_memory, on_disk = split_disk(self.sizes)
+        Limits(in_memory)
+        if on_disk is not None and self.folder is None:
+            raise ValueError("A budget for the disk needs --folder.")
 
     @property
     def for_plan(self) -> CacheOptions:

@@ -13,6 +13,8 @@ from transformers.utils import logging
 from kvoffload import BudgetError, PrefixStore
 from kvoffload.cli import text
 
+_OTHER_CACHES = ("cache_implementation", "use_cache")
+
 
 class _HungUp(Exception):
     """The client has gone."""
@@ -31,6 +33,8 @@ class Requests:
 
     def _answer(self, input_ids: Tensor, **arguments: Any) -> Tensor:
         start = time.perf_counter()
+        # A request that set these would go around the store, and so around the budget.
+        arguments = {name: value for name, value in arguments.items() if name not in _OTHER_CACHES}
 
         def stop_if_hung_up() -> None:
             if _has_hung_up(input_ids, arguments.get("streamer"), arguments.get("stopping_criteria", ())):

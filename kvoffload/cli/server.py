@@ -5,10 +5,13 @@ It runs the model in a second process, to which it sends the loader. That is whe
 
 import logging
 import os
+import re
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from ipaddress import ip_address
 from typing import Any
 from unittest.mock import patch
@@ -54,7 +57,7 @@ def serve(job: Job, options: ServerOptions) -> None:
     try:
         _Server(job, options)
     except RuntimeError as error:  # Whatever goes wrong in the model's process arrives as one.
-        raise KVOffloadError(str(error)) from error
+        raise KVOffloadError(re.sub(r"^\w+Error: ", "", str(error))) from error
 
 
 class _Server(Serve):
@@ -70,19 +73,31 @@ class _Server(Serve):
 
     def run(self) -> None:
         self.loader, self.generation_state = _Loader(self._job), _Limit(max_model_len=self._job.most_tokens)
-        build = _routes.build_server
-        with patch.object(_routes, "build_server", lambda *args, **kwargs: _explaining(build(*args, **kwargs))):
+        with patch.object(_routes, "build_server", partial(self._build, _routes.build_server)):
             super().run()
 
+    def _build(self, stock: Callable[..., FastAPI], manager: Any, *handlers: object, **options: object) -> FastAPI:
+        if (limit := self._job.most_tokens) is not None:
+            engine = manager.get_engine(None)
+            for name in ("generate_streaming", "generate_non_streaming"):
+                setattr(engine, name, partial(_within, limit, compat.find(engine, name)))
+        app = stock(manager, *handlers, **options)
+        app.add_exception_handler(ValueError, _refuse)
+        return app
 
-def _explaining(app: FastAPI) -> FastAPI:
-    """Stock gives the cause of a refusal as `detail`, of which the `openai` client shows only "Error code: 400"."""
 
-    def refuse(request: Request, error: Exception) -> JSONResponse:
-        return JSONResponse({"detail": str(error), "error": {"message": str(error)}}, status_code=400)
+def _within(
+    limit: int, send: Callable[..., object], inputs: Any, settings: dict[str, Any], **options: object
+) -> object:
+    """Ends an answer at the context, which stock lets it outgrow. Its handler reads `settings` to say why it ended."""
+    room = limit - inputs["input_ids"].shape[-1]
+    settings["max_new_tokens"] = room if settings["max_new_tokens"] is None else min(settings["max_new_tokens"], room)
+    return send(inputs, settings, **options)
 
-    app.add_exception_handler(ValueError, refuse)
-    return app
+
+def _refuse(request: Request, error: Exception) -> JSONResponse:
+    """Stock gives the cause as `detail` alone, of which the `openai` client shows only "Error code: 400"."""
+    return JSONResponse({"detail": str(error), "error": {"message": str(error)}}, status_code=400)
 
 
 class _Limit(GenerationState):
