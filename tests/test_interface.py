@@ -28,7 +28,7 @@ def test_the_public_names_and_options():
     assert list(options(kvoffload.OffloadedCache.__init__).items())[2:] == list(
         {"budget": "auto", "decode": "auto", "offload_folder": None, "kv_dtype": None}.items()
     )
-    assert list(options(kvoffload.generate))[1:-1] == ["inputs", "args", "cache", "budget"]
+    assert list(options(kvoffload.generate))[1:-1] == ["inputs", "args", "cache", "budget", "draft"]
     assert list(options(device_maps.plan))[1:] == [
         "tokens",
         "batch_size",

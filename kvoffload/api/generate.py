@@ -13,6 +13,7 @@ from kvoffload.api.caches import temporary_cache
 from kvoffload.api.prefix_store import PrefixStore
 from kvoffload.cache.sequence import Kind, PassEnded, Step
 from kvoffload.generation import compiled, relay
+from kvoffload.generation.drafting import Draft, drafting
 from kvoffload.generation.opening import Opening, Request, request_on, serving
 from kvoffload.generation.passes import check_not_empty
 from kvoffload.generation.scoring import Scores
@@ -31,6 +32,7 @@ def generate(
     *args: Any,
     cache: BlockCache | Seq2SeqCache | PrefixStore | None = None,
     budget: Budget = "auto",
+    draft: Draft = "auto",
     **generate_kwargs: Any,
 ) -> Any:
     """`model.generate`, with a cache that fits the memory and a prompt that is read in chunks.
@@ -42,6 +44,8 @@ def generate(
             call computes only what follows the longest common prefix. A `PrefixStore` does so for many
             prompts. Without it, nothing outlives the call.
         budget: The budget of the `OffloadedCache` that is made when `cache` is not given.
+        draft: Whether to draft from resident KV, so that one pass over offloaded KV gives several exact tokens.
+            `"auto"` does where that is measured to pay, and `True` wherever KV is offloaded.
         **generate_kwargs: As in `model.generate`. `prefill_chunk_size` overrides the automatic chunk size,
             `compile_config` compiles decoding layer by layer, and `max_new_tokens=0` only reads the prompt.
 
@@ -50,6 +54,8 @@ def generate(
     """
     if len(args) > len(_POSITIONAL):
         raise TypeError(f"generate() takes at most {len(_POSITIONAL) + 2} arguments by position.")
+    if not (draft is True or draft is False or draft == "auto"):
+        raise ValueError(f"draft must be 'auto', True or False, not {draft!r}.")
     arguments = dict(**dict(zip(_POSITIONAL, args, strict=False)), **generate_kwargs)
     arguments |= {} if inputs is None else {"inputs": inputs}
     pretrained = pretrained_in(model)
@@ -62,7 +68,7 @@ def generate(
     if streamer is not None:
         arguments["streamer"] = held = _EndHeldBack(streamer)
     with cache_for_call(model, given, budget) as used:
-        output = _generate_on(model, pretrained, used, arguments)
+        output = _generate_on(model, pretrained, used, arguments, draft)
     if streamer is not None and held.has_ended:
         streamer.end()
     if given is not used and isinstance(output, dict) and "cache" in output:
@@ -78,13 +84,16 @@ def cache_for_call(
     return given.lend() if isinstance(given, PrefixStore) else nullcontext(given)
 
 
-def _generate_on(model: Any, pretrained: PreTrainedModel, shown: BlockCache | Seq2SeqCache, arguments: Any) -> Any:
+def _generate_on(
+    model: Any, pretrained: PreTrainedModel, shown: BlockCache | Seq2SeqCache, arguments: Any, draft: Draft = False
+) -> Any:
     cache = own_cache(shown)
     assert cache is not None
     cache.view.check_owns(pretrained)
     request = Request(True, arguments.get("custom_generate") is not None, arguments.get("adapter_names"))
     if arguments.get("max_new_tokens") == 0 and shown is cache:
         arguments |= only_reading()
+        draft = False
     config, _ = getattr(pretrained, compat.PREPARE_CONFIG)(**{"generation_config": None} | arguments)
     # What the checkpoint's generation config says about caches is about stock ones.
     arguments |= {} if config.use_cache else {"use_cache": True}
@@ -94,6 +103,7 @@ def _generate_on(model: Any, pretrained: PreTrainedModel, shown: BlockCache | Se
         stack.enter_context(cache.idle())
         stack.enter_context(serving(cache, request))
         stack.callback(cache.end_call)
+        stack.enter_context(drafting(cache, draft, config, arguments))
         stack.enter_context(ranks_of(pretrained).generating(cache, config, arguments))
         if shown is cache:
             shown = Opening(cache, request)

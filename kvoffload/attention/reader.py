@@ -17,6 +17,8 @@ from kvoffload.attention.partial import Merger, Partial
 from kvoffload.attention.resident import attend_resident
 from kvoffload.attention.route import Decode
 from kvoffload.attention.split import Sample, Split, Splits
+from kvoffload.attention.working_set import WorkingSet
+from kvoffload.host_kernel import Importance
 from kvoffload.records import Piece, Tier
 from kvoffload.store.store import Store
 from kvoffload.transfer.link import Fetch, gather_rows, send, wait_until_written
@@ -30,6 +32,14 @@ class _Routes(NamedTuple):
     """Attended to by the CPU."""
     split: Split | None = None
     """What divided them, if both lists were to get some."""
+
+
+class _Choice(NamedTuple):
+    """A working set that is being chosen from the KV as that is read."""
+
+    working_set: WorkingSet
+    baseline: Tensor
+    """Each query's log-sum-exp over the old working set, which stands in for that over all tokens."""
 
 
 class Reader:
@@ -55,7 +65,15 @@ class Reader:
         yield
         self._offloaded_reads[store.index] = count
 
-    def attend(self, store: Store, pieces: list[Piece], query: Tensor, scoring: Scoring, decodes: bool) -> Tensor:
+    def attend(
+        self,
+        store: Store,
+        pieces: list[Piece],
+        query: Tensor,
+        scoring: Scoring,
+        decodes: bool,
+        choice: _Choice | None = None,
+    ) -> Tensor:
         """`[batch, queries, query_heads, value_width]` for the queries of the last tokens in `pieces`."""
         store.is_read_whole = False
         length, dtype = query.shape[2], store.layout.value_dtype
@@ -65,24 +83,40 @@ class Reader:
             self._offloaded_reads[store.index] += 1
         # The host kernel takes no mask for each query.
         if query.is_cpu and scoring.selected is None and host.suits(store, length, decodes):
-            if is_resident and scoring.sinks is None:
+            if is_resident and scoring.sinks is None and choice is None:
                 return host.attend(store, pieces, query, position, scoring, dtype)[0]
-            output, lse = self._on_cpu(store, pieces, query, position, scoring, decodes)
+            output, lse = self._on_cpu(store, pieces, query, position, scoring, decodes, choice)
         else:
             piece, padding = pieces[0], scoring.padding
             is_plain = scoring.softcap is None and scoring.sinks is None and piece.rows is None
-            if is_resident and is_plain and length == len(pieces) == 1:
+            if is_resident and is_plain and length == len(pieces) == 1 and choice is None:
                 padding = None if padding is None else padding[:, piece.start : piece.end]
                 layout = store.layout if scoring.lens is None else scoring.lens.layout
                 if (direct := attend_resident(query, piece.records, layout, scoring.scale, padding)) is not None:
                     return direct
-            output, lse = self._on_device(store, pieces, query, position, scoring, decodes)
+            output, lse = self._on_device(store, pieces, query, position, scoring, decodes, choice)
         if scoring.sinks is not None:
             output = output * torch.sigmoid(lse - scoring.sinks.view(store.layout.heads, -1, 1)).unsqueeze(-1)
         if scoring.padding is not None and length > 1:
             # A padding token sees no key. SDPA gives it zeros, whatever the chunking.
             output = output.masked_fill(lse.unsqueeze(-1) < masked_score(store.layout.dtype) / 2, 0)
         return output.permute(0, 3, 1, 2, 4).to(dtype, memory_format=torch.contiguous_format).flatten(2, 3).contiguous()
+
+    def draft(self, store: Store, pieces: list[Piece], query: Tensor, scoring: Scoring, working: WorkingSet) -> Tensor:
+        """`attend`, roughly, without reading any offloaded KV."""
+        pieces, scoring = working.with_new(pieces, query.shape[2], scoring)
+        return self.attend(store, pieces, query, scoring, True)
+
+    def verify(self, store: Store, pieces: list[Piece], query: Tensor, scoring: Scoring, working: WorkingSet) -> Tensor:
+        """`attend`, which also chooses the working set again."""
+        length = query.shape[2]
+        sample, sampled = working.with_new(pieces, length, scoring)
+        estimate = self._on_cpu if query.is_cpu and host.suits(store, length, True) else self._on_device
+        baseline = estimate(store, sample, query, sample[-1].end - length, sampled, True, None).lse
+        working.begin(pieces[-1].end - length)
+        output = self.attend(store, pieces, query, scoring, True, _Choice(working, baseline))
+        working.end(pieces, length)
+        return output
 
     def read_whole(self, store: Store, pieces: list[Piece]) -> tuple[Tensor, Tensor]:
         """`gather` for a model that needs real tensors, and will need the next layers' too."""
@@ -105,7 +139,14 @@ class Reader:
         return keys, values
 
     def _on_device(
-        self, store: Store, pieces: list[Piece], query: Tensor, position: int, scoring: Scoring, decodes: bool
+        self,
+        store: Store,
+        pieces: list[Piece],
+        query: Tensor,
+        position: int,
+        scoring: Scoring,
+        decodes: bool,
+        choice: _Choice | None,
     ) -> Partial:
         length = query.shape[2]
         resident, streamed, hosted, split = self._route(store, pieces, length, decodes, scoring.selected is None)
@@ -113,7 +154,10 @@ class Reader:
             split = None
         clock = [_time_when_idle(store)] if split else []
         # Fetched before any attention is queued, so that the CPU works while the link and the GPU do.
-        fetch = Fetch(query, *([] if scoring.padding is None else [scoring.padding])) if hosted else None
+        fetch = None
+        if hosted:
+            baseline = choice.baseline if choice else None
+            fetch = Fetch(*[tensor for tensor in (query, scoring.padding, baseline) if tensor is not None])
         if split:
             clock.append(_time_when_idle(store))
         staged = store.on_device(streamed, () if split else self._upcoming(store, length, decodes))
@@ -122,12 +166,15 @@ class Reader:
             for partial in queries.attend(piece):
                 merger.add(partial)
                 del partial  # In prefill it is as large as the queries.
+            if choice:
+                choice.working_set.weigh(piece, query, choice.baseline, scoring)
         if fetch is not None:
             if split:
                 clock.append(_time_when_idle(store))
-            host_query, *padding = fetch.result()
-            host_scoring = scoring._replace(padding=padding[0]) if padding else scoring
-            output, lse = self._on_cpu(store, hosted, host_query, position, host_scoring, decodes)
+            host_query, *others = fetch.result()
+            host_scoring = scoring if scoring.padding is None else scoring._replace(padding=others[0])
+            host_choice = choice and choice._replace(baseline=others[-1])
+            output, lse = self._on_cpu(store, hosted, host_query, position, host_scoring, decodes, host_choice)
             merger.add(Partial(send(output, store.device), send(lse, store.device)))
         if split:
             start, fetched, uploaded = clock
@@ -136,7 +183,14 @@ class Reader:
         return merger.result()
 
     def _on_cpu(
-        self, store: Store, pieces: list[Piece], query: Tensor, position: int, scoring: Scoring, decodes: bool
+        self,
+        store: Store,
+        pieces: list[Piece],
+        query: Tensor,
+        position: int,
+        scoring: Scoring,
+        decodes: bool,
+        choice: _Choice | None,
     ) -> Partial:
         on_disk, in_memory = list[Piece](), list[Piece]()
         for piece in pieces:
@@ -145,9 +199,15 @@ class Reader:
         for piece in in_memory:
             if piece.tier is Tier.HOST:
                 wait_until_written(piece)
-        merger = Merger(eager=not decodes)
+        merger, heads, importance = Merger(eager=not decodes), store.layout.heads, None
+        if choice:
+            weights = query.new_full((len(query), heads, position + query.shape[2]), -torch.inf, dtype=torch.float32)
+            importance = Importance(weights, choice.baseline.flatten(1, 2).transpose(1, 2).contiguous())
         for group in chain([in_memory] if in_memory else [], ([run] for run in read)):
-            merger.add(Partial.from_host(*host.attend(store, group, query, position, scoring), store.layout.heads))
+            result = host.attend(store, group, query, position, scoring, importance=importance)
+            merger.add(Partial.from_host(*result, heads))
+            if choice:
+                choice.working_set.offer(group, weights[:, :, group[0].start : group[-1].end])
         return merger.result()
 
     def _route(

@@ -66,4 +66,5 @@ class Splits:
         records = piece.records
         _, stored_rows, heads, width = records.shape
         readers = -(-len(piece.rows) // stored_rows) if piece.rows else 1
-        return self._splits[device, records.dtype, heads, width, num_queries * readers]
+        # By powers of two, since drafts come in every length and each split takes a few layers to measure.
+        return self._splits[device, records.dtype, heads, width, (num_queries * readers - 1).bit_length()]

@@ -2,13 +2,14 @@
 
 import enum
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from device_maps.errors import KVOffloadError, over_capacity
+from kvoffload.attention.working_set import WorkingSet
 from kvoffload.records import Piece
 from kvoffload.store.ledger import Ledger
 from kvoffload.store.store import Store
@@ -22,6 +23,8 @@ class Kind(enum.Enum):
     """Reads part of a prompt. Offloaded KV is brought to the device, whose arithmetic is needed."""
     DECODE = enum.auto()
     """Adds a token, or a few. Offloaded KV is read as the cache's `decode` option says."""
+    DRAFT = enum.auto()
+    """Guesses from the working sets alone. Its KV is not exact, and must be taken back."""
     VERIFY = enum.auto()
     """Checks a draft of any length, and reads KV as decoding does."""
 
@@ -42,6 +45,8 @@ class Step(NamedTuple):
     """How many of its first tokens are stored already. They are computed again only to be compared."""
     ids: Tensor | None = None
     """The token ids that the model was given. Its decoder may get only their embeddings."""
+    working_sets: Mapping[int, WorkingSet] | None = None
+    """By layer, those that a draft attends to or that a verifying pass chooses again."""
 
 
 class PassEnded(BaseException):

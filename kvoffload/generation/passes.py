@@ -66,7 +66,11 @@ def forward_decoder(decoder: nn.Module, forward: Callable[..., Any], /, *args: A
     opening = cache if isinstance(cache, Opening) and cache.is_pending else None
     if move is not None and (opening is None or opening.start):
         args, kwargs = (), padding.with_moved_mask(_by_name(decoder, args, kwargs) if args else kwargs, move)
-    if is_traced or step is None or (opening is None and (step.rows is not None or not cache.options.remembers)):
+    if (
+        is_traced
+        or step is None
+        or (opening is None and (step.rows is not None or step.kind is Kind.DRAFT or not cache.options.remembers))
+    ):
         return forward(*args, **kwargs)
     arguments = _by_name(decoder, args, kwargs) if args else kwargs
     if "past_key_values" in arguments:

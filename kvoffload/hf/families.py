@@ -44,6 +44,11 @@ def why_not_continued(model: PreTrainedModel, *, has_state: bool) -> str | None:
     return None
 
 
+def keeps_state_history(config: PreTrainedConfig) -> bool:
+    """Whether recurrent layers record their state after each token of a pass when asked to. Zaya's keep the last."""
+    return config.get_text_config(decoder=True).model_type != "zaya"
+
+
 def cross_attention_layers(config: PreTrainedConfig) -> list[int]:
     """Mllama keeps an image's states in some layers of the decoder's own cache."""
     return getattr(config.get_text_config(decoder=True), "cross_attention_layers", None) or []

@@ -113,6 +113,10 @@ class BlockLayer(CacheLayerMixin):
         if scoring.is_chunked:
             with self._reader.as_one_read(self.store, pieces):
                 return torch.cat([self.attend(*part) for part in within_chunks(pieces, query, scoring)], dim=1)
+        if step is not None and step.working_sets and (working := step.working_sets.get(self.store.index)):
+            read = self._reader.draft if step.kind is Kind.DRAFT else self._reader.verify
+            with torch.autocast(device_type, enabled=False):
+                return read(self.store, pieces, query, scoring, working)
         if torch.is_grad_enabled() or torch.is_autocast_enabled(device_type):
             with torch.no_grad(), torch.autocast(device_type, enabled=False):
                 output = self._reader.attend(self.store, pieces, query.detach(), scoring, decodes)

@@ -127,6 +127,13 @@ class Ledger:
         finally:
             shares.count_parked(shares.parked_bytes - size, shares.parked_on_disk)
 
+    def check_plan(self) -> None:
+        """`check_fits` for the same tokens again, after the layers' shares have changed."""
+        self.check_fits(self._spans)
+
+    def may_offload(self) -> bool:
+        return self.shares.limits is not None and (self.shares.has_disk or torch.cuda.is_initialized())
+
     def check_process(self) -> None:
         """Before a step: in a forked worker, refuses KV that is on the parent's disk before torch computes anything."""
         if os.getpid() != self._process:

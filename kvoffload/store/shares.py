@@ -35,6 +35,8 @@ class Holder(Protocol):
     length: int
     window: int | None
     segments: list[Segment]
+    lent: int
+    lent_in_use: int
     is_index: bool
 
     @property
@@ -312,6 +314,8 @@ class Shares:
         """A layer's share, and the parts of it for the block that moves on and for an 8-bit store's exact tokens."""
         token_bytes = rows * store.row_bytes(layout)
         share = division.index_share if store.is_index else min(division.share, store.needed_bytes(token_bytes))
+        if store.lent:  # If free memory has shrunk since, new tokens must still have somewhere to go.
+            share = max(share - store.lent, min(share, token_bytes + store.exact_bytes(layout, rows, 0)))
         block = placement.block_bytes(share, token_bytes) if self.spills(device) else 0
         exact = store.exact_bytes(layout, rows, share)
         if share < block + exact:
@@ -328,4 +332,5 @@ class Shares:
 
 def _held_by(store: Holder) -> dict[torch.device | Tier, int]:
     in_host = sum(segment.buffer.nbytes for segment in store.segments if segment.tier is Tier.HOST)
-    return {store.device: store.device_bytes, Tier.HOST: in_host} if in_host else {store.device: store.device_bytes}
+    on_device = store.device_bytes + store.lent_in_use
+    return {store.device: on_device, Tier.HOST: in_host} if in_host else {store.device: on_device}

@@ -44,6 +44,10 @@ class Store:
         self.window = window
         self.records_past = False
         """Whether tokens that leave the window are kept until the next `crop`."""
+        self.records_briefly = False
+        """Whether those are only a draft's, for which the window's usual share has room."""
+        self.lent = self.lent_in_use = 0
+        """The bytes of the layer's share that drafting has borrowed, and those of them that it has allocated."""
         self.is_read_whole = False
         """Whether the model last asked for real tensors, so that prefetch can expect it to again."""
         self.clear()
@@ -84,7 +88,7 @@ class Store:
 
     def needed_bytes(self, token_bytes: int) -> int:
         """The share with which the layer would never spill."""
-        if self.window is None or self.records_past:
+        if self.window is None or (self.records_past and not self.records_briefly):
             return UNLIMITED
         return placement.window_bytes(self.window, token_bytes)
 

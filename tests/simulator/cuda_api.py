@@ -108,6 +108,7 @@ def _device_functions(machine):
         "init": do_nothing,
         "cudart": lambda: machine.host,
         # Random ops draw from the CPU's generator, which `torch.manual_seed` seeds anyway.
+        "default_generators": (torch.default_generator,) * machine.num_gpus,
         "manual_seed": do_nothing,
         "manual_seed_all": do_nothing,
         "is_available": lambda: machine.num_gpus > 0,
