@@ -56,6 +56,7 @@ has_matrix_units: Callable[[], bool] = find(torch, "cpu._is_amx_tile_supported")
 torch_extension_path: str = find(torch, "_C.__file__")
 mark_static_address = find(torch, "_dynamo.mark_static_address")
 maybe_mark_dynamic = find(torch, "_dynamo.maybe_mark_dynamic")
+_storage_use_count = find(torch, "_C._storage_Use_Count")
 tree_leaves = find(torch, "utils._pytree.tree_leaves")
 tree_map_only = find(torch, "utils._pytree.tree_map_only")
 times_written: Callable[[Tensor], int] = _getter(Tensor, "_version")
@@ -136,9 +137,14 @@ def pad_token(config: GenerationConfig) -> Tensor:
     return find(config, "_pad_token_tensor")
 
 
-def forward_hooks(module: nn.Module) -> tuple[dict[int, object], dict[int, object]]:
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     """Those that run before the module and those that run after it, by their ids."""
     return _pre_hooks(module), _hooks(module)
+
+
+def users_of_memory(tensor: Tensor) -> int:
+    """Grows with each tensor that is a view or an alias of this one."""
+    return _storage_use_count(find(tensor.untyped_storage(), "_cdata"))
 
 
 def is_compiled(module: nn.Module) -> bool:

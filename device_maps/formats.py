@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION, HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
+from device_maps import compat
 from device_maps.errors import UnsupportedModelError
 
 Settings = Mapping[str, Any]
@@ -55,7 +56,7 @@ def _is_linear(module: nn.Module) -> bool:
 
 def _converts(model: PreTrainedModel, skipped: list[str] | None, *, skips_head: bool = False) -> Callable[[str], bool]:
     """transformers' own rule for the modules that stay dense. A list of the user's replaces the default one."""
-    kept = HfQuantizer.get_modules_to_not_convert(model, skipped, model._keep_in_fp32_modules, skips_head)
+    kept = HfQuantizer.get_modules_to_not_convert(model, skipped, compat.kept_in_fp32(model), skips_head)
     # Some checkpoints list thousands of full names, and matching each as a pattern would take minutes.
     names = set(kept) & {name for name, module in model.named_modules() if not any(module.children())}
     patterns = list(set(kept) - names)

@@ -1,6 +1,7 @@
 """A refused call loses nothing, no argument turns off chunking or reuse unannounced, and what is sound is accepted."""
 
 import logging
+import pickle
 import threading
 from functools import partial
 
@@ -272,3 +273,39 @@ def test_an_assistant_goes_on_from_a_document():
     assert_same(run(model.generate, inputs, cache=cache, assistant_model=assistant), run(model.generate, inputs))
     assert cache.stats().reused_tokens > 100
     assert cache.stats().device_bytes["cpu"] < 200_000
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"input_ids": torch.full((1, 50), 999)}, "the id 999"),
+        ({"position_ids": torch.arange(20)[None]}, "20 entries for 50"),
+        ({"attention_mask": torch.ones(2, 50).long().triu()}, "2 rows"),
+        ({"input_ids": None, "inputs_embeds": torch.zeros(1, 50, 32)}, "32 wide"),
+    ],
+)
+def test_a_malformed_prompt_leaves_the_document(change, message):
+    model = tiny_model()
+    model(**prompt(60), cache=(cache := OffloadedCache(model)))
+    inputs = {name: tensor for name, tensor in (prompt(50, seed=3) | change).items() if tensor is not None}
+    with pytest.raises(ValueError, match=message):
+        run(offloading(model), inputs, cache=cache)
+    assert cache.get_seq_length() == 60
+
+
+@pytest.mark.parametrize("way", [offloading, lambda model: model.generate], ids=["ours", "stock"])
+def test_a_refused_early_exit_leaves_the_model_and_the_budget(way):
+    model, inputs = tiny_model(), prompt(300)
+    expected, cache = run(model.generate, inputs), OffloadedCache(model, budget=420_000)
+    run(way(model), inputs, cache=cache)
+    with pytest.raises(BudgetError) as refusal:
+        run(way(model), prompt(1200), cache=cache, assistant_early_exit=2)
+    assert_same(run(way(model), inputs, cache=cache), expected)
+    assert refusal.tb is not None  # It was alive meanwhile, as inside `except`.
+
+
+def test_a_model_with_a_cache_can_be_pickled():
+    model = tiny_model()
+    with OffloadedCache(model):
+        twin = pickle.loads(pickle.dumps(model))
+    assert_same(run(offloading(twin), prompt(20)), run(model.generate, prompt(20)))

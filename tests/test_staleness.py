@@ -1,8 +1,10 @@
 """A cache never answers from KV that is not the prompt's, or that the model as it is now would not compute."""
 
+import contextlib
 import copy
 import functools
 
+import peft
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, pipeline
@@ -290,11 +292,15 @@ def zero_a_slice_later(layer):
     values[:, :, :10].mul_(0)
 
 
+def zero_through_data(layer):
+    layer.values.data.zero_()
+
+
 def assign(layer):
     layer.values = torch.zeros_like(layer.values)
 
 
-@pytest.mark.parametrize("edit", [zero_in_place, zero_a_slice_later, assign])
+@pytest.mark.parametrize("edit", [zero_in_place, zero_a_slice_later, zero_through_data, assign])
 @pytest.mark.parametrize("tier", ["resident", "fixed", "host", "disk"])
 def test_an_edit_changes_only_that_copy_in_every_tier(machine, edit, tier, tmp_path):
     model, inputs, longer = on_gpus(tiny_model(), [0]), to_gpu(DOCUMENT), to_gpu(LONGER)
@@ -329,3 +335,62 @@ def test_a_custom_loop_gets_the_logits_of_every_position(way, logits_to_keep):
     for _ in range(2):
         logits = way(model)(**inputs, cache=cache, custom_generate=loop, max_new_tokens=1, prefill_chunk_size=32)
         assert_close(logits, model(**inputs).logits)
+
+
+def on_a_span(model, first=20):
+    def hook(layer, args, kwargs, hidden):
+        return hidden + 9 * ((kwargs["position_ids"] >= first) & (kwargs["position_ids"] < 40))[..., None]
+
+    return model.model.layers[1].register_forward_hook(hook, with_kwargs=True)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_a_hook_on_a_few_tokens_ends_reuse_when_it_comes_changes_or_goes(family, tmp_path):
+    model = tiny_model(family)
+    run(offloading(model), DOCUMENT, 1, cache=(cache := ResidentCache(model)))
+    for turn, (first, is_reused) in enumerate([(20, False), (20, True), (30, False), (None, False), (None, True)]):
+        inputs = followed_by(LONGER, prompt(20 * turn + 1, seed=2))
+        with on_a_span(model, first) if first else model.model.layers[0].register_forward_hook(lambda *_: None):
+            assert_same(run(offloading(model), inputs, 2, cache=cache), run(model.generate, inputs, 2))
+            assert bool(cache.stats().reused_tokens) == is_reused
+        cache.save(tmp_path / "kv")
+        cache.load(tmp_path / "kv")
+
+
+@each_way
+@pytest.mark.parametrize("hooked_part", [0, 1])
+def test_a_fill_that_was_partly_under_a_hook(way, hooked_part):
+    model = tiny_model()
+    cache = ResidentCache(model)
+    for part, ids in enumerate(DOCUMENT["input_ids"].split(30, dim=1)):
+        with on_a_span(model) if part == hooked_part else contextlib.nullcontext():
+            model(ids, cache=cache)
+    assert_same(run(way(model), LONGER, 2, cache=cache), run(model.generate, LONGER, 2))
+
+
+def test_an_edit_of_a_matrix_that_only_one_token_feels():
+    model, inputs = tiny_model(intermediate_size=256), []
+    down = model.model.layers[1].mlp.down_proj
+    with down.register_forward_pre_hook(lambda module, args: inputs.append(args[0][0])):
+        model(**LONGER)
+    run(offloading(model), DOCUMENT, 1, cache=(cache := ResidentCache(model)))
+    down.weight.data += torch.outer(torch.full((64,), 5.0), torch.linalg.pinv(inputs[0])[:, 25])
+    assert_same(run(offloading(model), LONGER, 2, cache=cache), run(model.generate, LONGER, 2))
+
+
+@each_way
+def test_new_ids_under_another_adapter(way):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(tiny_model(), config, "a")
+    model.add_adapter("b", config)
+    run(way(model.eval()), DOCUMENT, 1, cache=(cache := ResidentCache(model)), adapter_names=["a"])
+    actual = run(way(model), LONGER | {"input_ids": LONGER["input_ids"][:, 60:]}, 1, cache=cache, adapter_names=["b"])
+    assert_close(actual.logits[0], run(model.generate, LONGER, 1, adapter_names=["b"]).logits[0])
+
+
+@each_way
+def test_new_ids_with_a_mask_that_hides_cached_tokens_go_on_as_stock_does(way):
+    model, new = tiny_model(), {"input_ids": LONGER["input_ids"][:, 60:], "attention_mask": torch.ones(1, 70).long()}
+    new["attention_mask"][:, 20:30] = 0
+    model(**DOCUMENT, cache=(cache := ResidentCache(model)))
+    assert_same(run(way(model), new, cache=cache), run(model.generate, new, cache=model(**DOCUMENT).cache))

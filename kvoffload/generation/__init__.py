@@ -1,1 +1,1 @@
-"""`kvoffload.generate`: prefix matching, chunked prefill and the pipeline schedules."""
+"""Our part in `generate`: reuse, chunked prefill, drafting, scoring and compiling by layer."""

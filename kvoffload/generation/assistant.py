@@ -1,7 +1,9 @@
 """A cache for the assistant of assisted decoding, which reads the whole prompt too."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -35,6 +37,22 @@ def assistants_cache(
     devices = {*view.resolver.devices(), *([torch.device("cpu")] if isinstance(budget, Mapping) else [])}
     main.set_aside(cache, {device: size for device in devices if (size := _given(budget, device))})
     return Opening(cache, Request(main.request.is_managed, chunk_size=main.request.chunk_size))
+
+
+def restore_layers_after_drafts(drafter: Any) -> None:
+    """Early exit drafts with fewer layers in the config, and would leave it so if the draft's cache refused."""
+    config, draft = drafter.assistant_model.base_model.config, type(drafter).get_candidates
+    weak = weakref.proxy(drafter)
+
+    def get_candidates(*args: Any, **kwargs: Any) -> Any:
+        count = config.num_hidden_layers
+        try:
+            return draft(weak, *args, **kwargs)
+        finally:
+            config.num_hidden_layers = count
+
+    if hasattr(drafter, "assistant_early_exit"):
+        drafter.get_candidates = get_candidates
 
 
 def _token_bytes(model: PreTrainedModel, num_layers: int | None) -> int:

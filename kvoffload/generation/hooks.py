@@ -18,7 +18,7 @@ from transformers.generation.candidate_generator import AssistedCandidateGenerat
 from device_maps import compat
 from device_maps.errors import UnsupportedModelError
 from kvoffload.generation import images, passes
-from kvoffload.generation.assistant import assistants_cache
+from kvoffload.generation.assistant import assistants_cache, restore_layers_after_drafts
 from kvoffload.generation.opening import Loop, Opening, Request, request_on
 from kvoffload.hf import families, latent, wrappers
 from kvoffload.hf.cache import BlockCache, own_cache
@@ -127,6 +127,7 @@ def _offload_assistant(model: PreTrainedModel, prepare: Method, /, *args: Any, *
             if not assistant.config.is_encoder_decoder and opening.options.own_layers is None:
                 cache = assistants_cache(opening, assistant, num_layers, drafter.num_drafting_tokens, attach)
                 drafter.assistant_kwargs["cache"] = cache
+                restore_layers_after_drafts(drafter)
     return drafter
 
 

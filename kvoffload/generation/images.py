@@ -2,10 +2,8 @@
 
 import hashlib
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +13,8 @@ from transformers.utils import ModelOutput
 from device_maps import compat
 from kvoffload.hf.cache import BlockCache
 from kvoffload.prefix.fingerprint import context_of
+from kvoffload.prefix.interventions import watching_hooks
 from kvoffload.records import bytes_of
-from kvoffload.store.pool import Pool
 
 Arguments = dict[str, Any]
 _MAX_BYTES = 256 << 20
@@ -35,9 +33,6 @@ class _Encoded:
         self.features = compat.tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), features)
 
 
-_RECENT: "WeakKeyDictionary[Pool, dict[bytes, _Encoded]]" = WeakKeyDictionary()
-
-
 def encoded_once(cache: BlockCache, prepare: Callable[[Arguments], Arguments], arguments: Arguments) -> Arguments:
     """`prepare` is transformers' step that replaces the pixels among `generate`'s arguments with their features."""
     model = cache.view.model
@@ -47,12 +42,12 @@ def encoded_once(cache: BlockCache, prepare: Callable[[Arguments], Arguments], a
     given = {name: arguments[name] for name in inspect.signature(encoder).parameters if name in arguments}
     inside = set(cache.view.decoder.modules()) | {model, model.base_model}
     outside = [module for module in model.modules() if module not in inside]
-    recent, images = _RECENT.setdefault(cache.sequence.ledger.pool, {}), list[_Encoded]()
+    recent, images = cache.images, list[_Encoded]()
     circumstances = _circumstances(model, outside)
     for image in _each_image(given):
         digest = _digest(image)
         if (encoded := recent.pop(circumstances + digest, None)) is None:
-            with _noticing_hooks(outside) as changes:
+            with watching_hooks(outside) as changes:
                 output = prepare(dict(image))["mm_encoder_outputs"].get("image")
             # What a hook does can change unseen. And a family with further outputs may need all images at once.
             if changes or output is None or not _is_plain(output):
@@ -113,27 +108,3 @@ def _digest(arguments: Arguments) -> bytes:
             digest.update(bytes_of(leaf.detach().cpu().flatten().contiguous()))
         digest.update(repr((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf).encode())
     return digest.digest()
-
-
-@contextmanager
-def _noticing_hooks(modules: list[nn.Module]) -> Iterator[list[nn.Module]]:
-    """Collects the modules whose hooks change an input or an output, and do not merely look."""
-    changed: list[nn.Module] = []
-    before: dict[nn.Module, list[Tensor]] = {}
-
-    def note(module: nn.Module, *values: object) -> None:
-        before[module] = [each.clone() for each in compat.tree_leaves(values[-1]) if isinstance(each, Tensor)]
-
-    def compare(module: nn.Module, *values: object) -> None:
-        after = [each for each in compat.tree_leaves(values[-1]) if isinstance(each, Tensor)]
-        if not all(map(torch.equal, before.pop(module, ()), after)):
-            changed.append(module)
-
-    with ExitStack() as stack:
-        for module in modules:
-            adders: list[Callable[..., Any]] = [module.register_forward_pre_hook, module.register_forward_hook]
-            for add, hooks in zip(adders, compat.forward_hooks(module), strict=True):
-                if hooks:
-                    stack.enter_context(add(note, prepend=True))
-                    stack.enter_context(add(compare))
-        yield changed

@@ -14,6 +14,7 @@ from device_maps import compat
 from device_maps.errors import KVOffloadError
 from device_maps.footprint import SMALLEST_CHUNK, chunk_tokens
 from device_maps.memory import free_bytes
+from device_maps.resolver import parts_of
 from kvoffload.cache.sequence import Kind, PassEnded, Step
 from kvoffload.generation import padding, reuse
 from kvoffload.generation.opening import Loop, Opening
@@ -24,6 +25,7 @@ from kvoffload.generation.schedule import Chunk, Phase, cut_before, schedule, sp
 from kvoffload.hf import families
 from kvoffload.pipeline.ranks import ranks_of
 from kvoffload.prefix import checkpoints, probe
+from kvoffload.prefix.interventions import watching_hooks
 from kvoffload.prefix.transcript import SAME_KV, Mark, MovedPadding, common_lengths
 
 _logger = logging.getLogger("kvoffload")
@@ -47,6 +49,7 @@ class Prefill:
         self._opening, self._cache, self._request, self._forward = opening, opening.cache, opening.request, forward
         self._view, self._sequence = opening.view, opening.sequence
         self._ranks, self._rope = ranks_of(self._view.model), VaryingRope(self._view)
+        prompt.check(self._view.token_table)
         self._num_given = prompt.end - prompt.start
         self._prompt = prompt = self._whole(prompt)
         self._wants_none = self._sequence.step is not None and self._sequence.step.only_fills
@@ -186,7 +189,7 @@ class Prefill:
         supplier, parting = self._cache.supplier, 0
         if supplier is not None and finder.context is not None and not self._sequence.length:
             parting = supplier(self._marks, finder.context, lambda n: cut_before(min(n, most), self._uncuttable))
-        prefix = finder.find(self._marks, most, self._uncuttable)
+        prefix = finder.find(self._marks, most, self._uncuttable, can_cut=not self._obstacle)
         return prefix._replace(parting=max(prefix.parting, self._ranks.least(parting))) if supplier else prefix
 
     def _check_room(self) -> None:
@@ -218,6 +221,7 @@ class Prefill:
         chunks = schedule(phases, first, cut_before(self._last_start, cuts), size, cuts)
         cache.count_call(first, prompt.end - first)
         sources, outputs = list(prefix.sources), list[Any]()
+        modules = [] if marks is None else list(parts_of(self._view.decoder))
         if not chunks:
             sequence.select_rows(sources)
         with ExitStack() as stack:
@@ -235,7 +239,11 @@ class Prefill:
                 if finder is not None and marks is not None:
                     cache.transcript.note(stored, marks[rows, stored - prompt.start : chunk.end - prompt.start])
                     cache.transcript.context = cache.transcript.context or finder.context
-                output = self._run_chunk(chunk, stored - chunk.start, span)
+                with watching_hooks(modules) as hooks:
+                    output = self._run_chunk(chunk, stored - chunk.start, span)
+                if prefix.length and chunk is chunks[0] and not prompt.start:
+                    self._check_hooks(hooks)
+                cache.transcript.hooks |= hooks
                 outputs = [*outputs, output] if self._wants_all else [output]
                 if stored > chunk.start:
                     self._check_repeated(chunk.start, stored, rows)
@@ -278,11 +286,17 @@ class Prefill:
             self._sequence.crop(0)
         return output
 
+    def _check_hooks(self, hooks: set[str]) -> None:
+        if not self._ranks.least(hooks == self._cache.transcript.hooks):
+            raise _Stale
+
     def _check_repeated(self, start: int, end: int, rows: list[int]) -> None:
         assert self._marks is not None
         stored, again = probe.stored_and_repeated(self._cache.take_repeated(), start)
         is_text = self._marks[rows, start:end, Mark.ROLE] % 2 == 1
-        dtype = torch.bfloat16 if self._cache.options.int8 else self._view.compute_dtype  # They round about alike.
+        dtype = self._view.compute_dtype
+        if self._cache.options.int8 and dtype != torch.int8:
+            dtype = torch.bfloat16  # 8-bit KV rounds about as much.
         if not self._ranks.least(probe.agree(stored, again, dtype, is_text)):
             raise _Stale
 

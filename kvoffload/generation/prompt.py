@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Cache
 
 from device_maps.compat import tree_leaves
@@ -53,6 +53,23 @@ class Prompt:
         is_packed = any(self.arguments.get(name) is not None for name in families.PACKED_ARGUMENTS)
         return not (self._overlays or is_packed or any(tensor.ndim > 1 for tensor in self._constants))
 
+    def check(self, table: nn.Embedding | None) -> None:
+        """Refuses what the model would fail on only after the cache has let go of its tokens. `table` embeds ids."""
+        positions, mask, tokens = self.arguments.get("position_ids"), self.arguments.get("attention_mask"), self.tokens
+        if positions is not None and positions.shape[-1] not in (1, tokens.shape[1]):
+            raise ValueError(f"position_ids has {positions.shape[-1]:,} entries for {tokens.shape[1]:,} tokens.")
+        if isinstance(mask, Tensor) and mask.ndim == 2 and len(mask) not in (1, self.batch_size):
+            raise ValueError(f"The attention mask has {len(mask)} rows, and the prompt has {self.batch_size}.")
+        if table is None:
+            return
+        if tokens.ndim == 3 and tokens.is_floating_point() and tokens.shape[2] != table.embedding_dim:
+            raise ValueError(f"inputs_embeds is {tokens.shape[2]} wide, and the model's are {table.embedding_dim}.")
+        if tokens.ndim == 2 and len(outside := (ids := tokens.cpu())[(ids < 0) | (ids >= table.num_embeddings)]):
+            raise ValueError(
+                f"The prompt has the id {int(outside[0])}, and the model has {table.num_embeddings:,} tokens. Is the "
+                "tokenizer this model's?"
+            )
+
     def uncuttable(self) -> set[int]:
         """The positions at which no chunk may begin, because the token before attends to them."""
         if not self._overlays:
@@ -76,7 +93,9 @@ class Prompt:
                 )
         if self._constants and not self.start:  # What is mixed into the first token counts for all that follow.
             content = content.long().clone()
-            content[:, 0] += sum(_hashes(tensor.reshape(1, 1, -1))[0, 0].to(device) for tensor in self._constants)
+            for tensor in self._constants:
+                rows = self.batch_size if tensor.ndim > 2 and not len(tensor) % self.batch_size else 1
+                content[:, :1] += _hashes(tensor.reshape(rows, 1, -1)).to(device)
         padding = self.padding
         roles = torch.ones_like(content) if padding is None else padding[:, self.start : self.end].to(device) != 0
         if self._overlays:
@@ -93,7 +112,12 @@ class Prompt:
         is_text = "input_ids" in self._dims and set(self._dims) <= {"input_ids", "position_ids"}
         if not is_text or self._overlays or self.obstacle or earlier.shape[:2] != (self.batch_size, self.start):
             return None
-        if not torch.equal(earlier[..., [Mark.CONTENT, Mark.POSITION]], earlier[..., [Mark.ID, Mark.LAST_AXIS]]):
+        # The first token's content also has what is not per token, such as an adapter's name.
+        is_ids = torch.equal(earlier[:, 1:, Mark.CONTENT], earlier[:, 1:, Mark.ID]) and earlier[..., Mark.ID].min() >= 0
+        shown = 1 if self.padding is None else self.padding[:, : self.start].cpu() != 0
+        if not (is_ids and torch.equal(earlier[..., Mark.POSITION], earlier[..., Mark.LAST_AXIS])):
+            return None
+        if (earlier[..., Mark.ROLE] != shown).any():  # The KV was computed with tokens that are now hidden.
             return None
         arguments = dict(self.arguments)
         for name, mark in (("input_ids", Mark.ID), ("position_ids", Mark.POSITION)):

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from device_maps.errors import KVOffloadError
+from device_maps.resolver import parts_of
 from kvoffload.cache.sequence import FEW_TOKENS, PassEnded
 from kvoffload.generation.prompt import Prompt
 from kvoffload.generation.rope import VaryingRope
@@ -18,6 +19,7 @@ from kvoffload.hf.cache import BlockCache
 from kvoffload.pipeline.ranks import ranks_of
 from kvoffload.prefix import probe
 from kvoffload.prefix.fingerprint import UNREPEATABLE, Context, context_of
+from kvoffload.prefix.interventions import watching_hooks
 from kvoffload.prefix.transcript import SAME_KV, Mark, Witness
 
 Forward = Callable[..., Any]
@@ -55,11 +57,13 @@ class Reuse:
         self._ranks = ranks_of(cache.view.model)
         self.context = _context(cache, prompt, rope) if prompt.end > FEW_TOKENS else None
 
-    def find(self, marks: Tensor, most: int, uncuttable: Container[int]) -> Prefix:
+    def find(self, marks: Tensor, most: int, uncuttable: Container[int], *, can_cut: bool) -> Prefix:
         """The longest prefix of the whole prompt, of at most `most` tokens, that can be trusted."""
         sequence, transcript, ranks = self._cache.sequence, self._cache.transcript, self._ranks
         checkpoints = self._cache.checkpoints
         common, sources = transcript.best_matches(marks[..., SAME_KV], SAME_KV)
+        if can_cut and (again := min(common, sequence.length) - most) >= _NOTICEABLE_TOKENS:
+            _logger.warning(f"Computing {again:,} cached tokens again, since the call asks for their outputs.")
         limits = (most, sequence.length, transcript.handmade_from)
         common = cut_before(ranks.least(min(common, *(limit for limit in limits if limit is not None))), uncuttable)
         if not common:
@@ -160,13 +164,20 @@ def run_noted(cache: BlockCache, forward: Forward, prompt: Prompt) -> Any:
         return forward(**prompt.arguments)
     transcript.note(prompt.start, marks := prompt.marks())
     # Decoding steps are too frequent to look at the model each time.
-    if prompt.end - prompt.start > FEW_TOKENS or prompt.start <= FEW_TOKENS < prompt.end:
+    if prompt.start and prompt.end - prompt.start <= FEW_TOKENS and not prompt.start <= FEW_TOKENS < prompt.end:
+        return forward(**prompt.arguments)
+    with ExitStack() as stack:
+        hooks = stack.enter_context(watching_hooks(parts_of(cache.view.decoder)))
+        if not prompt.start and (span := witness_span(cache, prompt, marks, prompt.end)):
+            rows = list(range(prompt.batch_size))
+            stack.enter_context(witnessing(cache, prompt, span, range(prompt.end), rows, span.row))
+        output = forward(**prompt.arguments)
+    if prompt.end > FEW_TOKENS:
         context = _context(cache, prompt, VaryingRope(cache.view))
-        transcript.context = context if transcript.context in (None, context) else UNREPEATABLE
-    if prompt.start or not (span := witness_span(cache, prompt, marks, prompt.end)):
-        return forward(**prompt.arguments)
-    with witnessing(cache, prompt, span, range(prompt.end), list(range(prompt.batch_size)), span.row):
-        return forward(**prompt.arguments)
+        is_same = transcript.context in (None, context) and (not prompt.start or hooks == transcript.hooks)
+        transcript.context = context if is_same else UNREPEATABLE
+    transcript.hooks |= hooks
+    return output
 
 
 def _own_layers(cache: BlockCache) -> list[nn.Module]:

@@ -85,6 +85,8 @@ class BlockCache(compat.UsersCache, Cache):
         self.transcript = Transcript()
         self.checkpoints = Checkpoints(self.sequence)
         self.sequence.followers += [self.transcript, self.checkpoints]
+        self.images: dict[bytes, Any] = {}
+        """What the vision encoder made of recent images. Forks share it."""
         self.tally = Tally()
         self.supplier: Callable[[Tensor, Context, Callable[[int], int]], int] | None = None
         """Fills the empty cache once prefill knows the prompt, as `Shelf.fill` describes."""
@@ -132,6 +134,7 @@ class BlockCache(compat.UsersCache, Cache):
         """Frees everything now. Dropping the cache does the same."""
         self.reset()
         self.sequence.close()
+        self.images = {}
 
     def __enter__(self) -> Self:
         return self
@@ -255,6 +258,7 @@ class BlockCache(compat.UsersCache, Cache):
         """An empty cache with the same options, on the same pool."""
         twin = object.__new__(type(self))
         BlockCache.__init__(twin, self.view, self.options, self.sequence.ledger.pool)
+        twin.images = self.images
         return twin
 
     def take(self, source: "BlockCache") -> None:
@@ -295,7 +299,9 @@ class BlockCache(compat.UsersCache, Cache):
         tally.earlier_passes = self._shared.reader.num_passes
 
     def recover(self) -> None:
-        """Makes an interrupted cache usable again with fewer tokens, which `generate` notices and a loop would not."""
+        """Clears up after a call. An interrupted cache goes back some tokens, which only `generate` would notice."""
+        while self._state.set_aside:  # The traceback of a failed call keeps its assistant's cache alive.
+            self._state.set_aside.popitem()[0].close()
         if self.transcript.handmade_from is None:
             self.checkpoints.recover()
 

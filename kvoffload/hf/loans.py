@@ -4,7 +4,8 @@ import weakref
 
 from torch import Tensor
 
-from device_maps.compat import times_written
+from device_maps.compat import users_of_memory
+from kvoffload.prefix.fingerprint import tensor_digest
 
 
 class Loan:
@@ -15,15 +16,16 @@ class Loan:
 
     def __init__(self, states: Tensor) -> None:
         self.lent = weakref.ref(states)
-        # An alias counts the same writes, and outlives a temporary such as `layer.values.zero_()`.
+        # An alias outlives a temporary such as `layer.values.zero_()`. Writes through `.data` show only in the bytes.
         self._aliases = aliases = [states.detach()]
-        self._writes = writes = times_written(states)
+        self._digest = digest = tensor_digest(states)
+        users = users_of_memory(states)
 
         def let_go_if_unchanged() -> None:
-            if times_written(aliases[0]) == writes:
+            if users_of_memory(aliases[0]) <= users and tensor_digest(aliases[0]) == digest:
                 aliases.clear()
 
-        weakref.finalize(states, let_go_if_unchanged)
+        weakref.finalize(states, let_go_if_unchanged).atexit = False
 
     def edited(self) -> Tensor | None:
-        return next((alias for alias in self._aliases if times_written(alias) != self._writes), None)
+        return next((alias for alias in self._aliases if tensor_digest(alias) != self._digest), None)

@@ -65,8 +65,17 @@ class ModelView:
         return sorted({id_ for name in names if isinstance(id_ := getattr(self.model.config, name, None), int)})
 
     @property
+    def token_table(self) -> nn.Embedding | None:
+        """The module that embeds every token id, if one plainly does."""
+        tables = [child for child in self.decoder.children() if isinstance(child, nn.Embedding)]
+        tables = [table for table in tables if table.num_embeddings == getattr(self.config, "vocab_size", None)]
+        return tables[0] if len(tables) == 1 and not self.placeholders else None
+
+    @property
     def compute_dtype(self) -> torch.dtype:
         """The coarsest type that a pass rounds to."""
+        if (quantizer := getattr(self.model, "hf_quantizer", None)) and not _is_weight_only(quantizer):
+            return torch.int8
         for kind in ("cuda", "cpu"):
             if torch.is_autocast_enabled(kind):
                 return torch.get_autocast_dtype(kind)
@@ -99,6 +108,13 @@ def pretrained_in(model: object) -> PreTrainedModel:
         if isinstance(module, PreTrainedModel):
             return module
     raise ValueError(f"A cache needs the transformers model that will use it, not a {type(model).__name__}.")
+
+
+def _is_weight_only(quantizer: object) -> bool:
+    """Other methods may also round each layer's input to 8 bits."""
+    config = getattr(quantizer, "quantization_config", None)
+    method = getattr(config, "quant_method", None)
+    return method in ("awq", "gptq", "hqq", "mxfp4") or bool(getattr(config, "load_in_4bit", False))
 
 
 def _has_coarse_products() -> bool:

@@ -12,7 +12,7 @@ from transformers.cache_utils import LinearAttentionLayer
 
 from device_maps.errors import UnsupportedModelError
 from device_maps.resolver import DeviceResolver
-from kvoffload.cache.sequence import Snapshot
+from kvoffload.cache.sequence import Sequence, Snapshot
 
 
 class StockState:
@@ -23,7 +23,7 @@ class StockState:
         self._layers: dict[int, Any] = {}
         self._kinds: dict[int, Any] = {}
         self._blank: Snapshot = {}
-        self.set_aside: weakref.WeakKeyDictionary[object, dict[torch.device, int]] = weakref.WeakKeyDictionary()
+        self.set_aside: weakref.WeakKeyDictionary[Sequence, dict[torch.device, int]] = weakref.WeakKeyDictionary()
         """Parts of the budget that others use for as long as they live."""
 
     def add(self, index: int, layer: Any, *, is_hybrid: bool) -> None:

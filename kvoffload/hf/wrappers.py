@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 _LOCK = threading.RLock()  # Re-entrant: a cache can be collected while another is being attached.
+_COPIED = ("__module__", "__name__", "__qualname__", "__doc__")  # Annotations could not be pickled with the model.
 _ATTACHED: "weakref.WeakKeyDictionary[nn.Module, Wrappers]" = weakref.WeakKeyDictionary()
 
 
@@ -29,7 +30,7 @@ class Wrappers(ExitStack):
             if method is None or inner is not None:  # A copy of a wrapped model is wrapped already.
                 return
             was_own = name in vars(module)
-            wrapper = functools.update_wrapper(functools.partial(function, module, method), method)
+            wrapper = functools.update_wrapper(functools.partial(function, module, method), method, _COPIED)
             setattr(module, name, wrapper)
 
         @self.callback

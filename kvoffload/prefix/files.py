@@ -163,6 +163,7 @@ def _add_transcript(cache: Saveable, entries: dict[str, Entry], metadata: dict[s
         entries |= {name: Entry.of(mark) for name, mark in zip(MARKS, marks.unbind(2), strict=True)}
     if transcript.handmade_from is not None:
         metadata["handmade_from"] = str(transcript.handmade_from)
+    metadata["hooks"] = " ".join(sorted(transcript.hooks))
     if transcript.moved is not None:
         metadata["moved_padding"] = json.dumps(transcript.moved)
     if (context := transcript.context) is not None:
@@ -188,6 +189,7 @@ def _read_transcript(model: PreTrainedModel, file: Tensors) -> Transcript:
         transcript.handmade_from = int(metadata["handmade_from"])
     elif metadata["version"] == "1" and transcript.length < int(metadata["tokens"]):
         transcript.handmade_from = transcript.length  # That version had ids only from `kvoffload.generate`.
+    transcript.hooks = frozenset(metadata.get("hooks", "").split())
     if "moved_padding" in metadata:
         transcript.moved = MovedPadding(*json.loads(metadata["moved_padding"]))
     if "witness_end" in metadata:

@@ -4,9 +4,11 @@ No list of things to hash is complete, so reuse is also checked by behaviour; se
 that check cannot see: weights that its few tokens do not touch, and changes that are lost in rounding.
 """
 
+import functools
 import hashlib
 import json
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -46,13 +48,14 @@ UNREPEATABLE = Context("", "", None)
 
 
 def context_of(model: PreTrainedModel, regime: str | None) -> Context:
-    """Reads no offloaded weight, and of the others only adapters, embeddings and a sample of the experts."""
+    """Reads no offloaded weight, and of the others only adapters, embeddings and a sample of each matrix."""
     settings: list[Any] = [_settings(model.config.to_dict())]
     settings += [torch.is_autocast_enabled(kind) and str(torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
     adapters, head = tuple(vars(model).get("peft_config", ())), model.get_output_embeddings()
     setting_sums: dict[str, Tensor] = {}
     writes: list[object] = [model.dtype]
     samples: dict[str, Tensor] = {}
+    diagonals: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
     for prefix, module in model.named_modules():
         if hasattr(type(module), "adapter_layer_names"):
             settings.append([prefix, *(getattr(module, field, None) for field in _ADAPTER_STATE)])
@@ -69,7 +72,10 @@ def context_of(model: PreTrainedModel, regime: str | None) -> Context:
                 samples[name] = _row_sample(weight, _TABLE_BYTES)
             elif "expert" in name:
                 samples[name] = _row_sample(weight, _EXPERT_BYTES)
+            elif type(weight) is nn.Parameter and weight.is_floating_point() and weight.is_contiguous():
+                diagonals[weight.device, weight.dtype].append(_diagonals(weight))
             writes.append((name, weight.is_inference() or compat.times_written(weight)))
+    samples |= {str(kind): _ordered_sums(torch.cat(parts)) for kind, parts in diagonals.items()}
     weights = _digest(str(writes), {"": torch.cat([sums.cpu() for sums in samples.values()])} if samples else {})
     return Context(weights, _digest(json.dumps(settings, sort_keys=True, default=str), setting_sums), regime)
 
@@ -93,6 +99,10 @@ def weights_digest(model: PreTrainedModel, version: int) -> str:
                 if version > 1:
                     sums |= {f"{name}.{key}": sums_of(scales) for key, scales in _scales(weight)}
     return _digest(model.config.model_type, sums)
+
+
+def tensor_digest(tensor: Tensor) -> str:
+    return _digest("", {"": _ordered_sums(tensor)})
 
 
 def has_varying_rope(module: nn.Module) -> bool:
@@ -181,6 +191,17 @@ def _row_sample(tensor: Tensor, max_bytes: int) -> Tensor:
         return rows[:, : max(1, max_bytes // (8 * num_rows))].sum(dim=1)
 
     return _on_words(summarize, tensor)
+
+
+def _diagonals(weight: Tensor) -> Tensor:
+    """An element of every row and every column, since an edit through `.data` leaves no other trace."""
+    step = _diagonal_step(weight.numel(), weight.shape[-1]) if weight.ndim > 1 and weight.numel() else 1
+    return weight.detach().as_strided((-(-weight.numel() // step),), (step,))
+
+
+@functools.cache
+def _diagonal_step(size: int, width: int) -> int:
+    return next(step for step in range(min(width, size // width), 0, -1) if math.gcd(step, width) == 1)
 
 
 def _digest(text: str, sums: dict[str, Tensor]) -> str:

@@ -20,8 +20,9 @@ from kvoffload.transfer.link import gather_rows, wait_until_written
 
 OVERLAP_TOKENS = 4
 WITNESS_TOKENS = 8
-# How far a token's states may move when only the shapes of its pass change: about three times the most that was seen.
-_TOLERANCES = {torch.bfloat16: 8e-2, torch.float16: 1e-2}
+# How far a token's states may move when only the shapes of its pass change. Each is twice the most that SmolLM2 or
+# granite-4.0-350m showed, the first with bitsandbytes' 8-bit layers.
+_TOLERANCES = {torch.int8: 0.45, torch.bfloat16: 8e-2, torch.float16: 1e-2}
 _EXACT_TOLERANCE = 1e-4
 
 

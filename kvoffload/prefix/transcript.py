@@ -62,6 +62,8 @@ class Transcript:
         self.witness: Witness | None = None
         self.handmade_from: int | None = None
         """Where KV begins that the user has written or edited, and that no prompt accounts for."""
+        self.hooks = frozenset[str]()
+        """The digests of the hooks that changed something while the KV was computed."""
         self.moved: MovedPadding | None = None
         self._num_rows = 0
         self._parts: list[Tensor | Fetch] = []
@@ -108,13 +110,13 @@ class Transcript:
         self._parts = [source.marks] if source.length else []
         self.length, self.context, self.witness = source.length, source.context, source.witness
         self.handmade_from, self._num_rows = source.handmade_from, source._num_rows
-        self.moved = source.moved
+        self.hooks, self.moved = source.hooks, source.moved
 
     def truncate(self, length: int) -> None:
         if length < self.length:
             self._parts, self.length = [self.marks[:, :length]] if length else [], length
         if not length:
-            self.context = None
+            self.context, self.hooks = None, frozenset()
         if self.moved is not None and length < self.moved.end:
             self.moved = self.moved._replace(is_cut=True) if length else None
         if self.witness is not None and length < self.witness.end:
