@@ -59,6 +59,7 @@ def first_token() -> Iterator[Row]:
         "making the store": opening,
         "memory vs fresh": best / memory.median,
         "disk vs fresh": best / disk.median,
+        "with the store's making": best / (disk.median + opening.median),
         "error": disagreement(torch.tensor(from_disk[-1]["logits"]), expected, 1e-3),
     }
 
@@ -72,17 +73,17 @@ def from_the_folder(folder: str, number: int) -> dict[str, Any]:
 
 
 def while_writing() -> Iterator[Row]:
-    """64 tokens of decoding that begin as a prompt of 2,000 tokens is being written, SmolLM2-135M in fp32, ms a step"""
-    model, text = smollm2(torch.float32), real_text(2000)
+    """48 tokens of decoding that begin with the write of a prompt of 7,000 tokens, SmolLM2-135M in fp32, ms a step"""
+    model, text = smollm2(torch.float32), real_text(_DOCUMENT)
     cache = kvoffload.OffloadedCache(model)
     kvoffload.generate(model, text, cache=cache, max_new_tokens=0)
     times: dict[bool, list[float]] = {False: [], True: []}
-    for writes in 5 * [False, True, True, False]:
+    for writes in 3 * [False, True, True, False]:
         with tempfile.TemporaryDirectory() as folder, PrefixStore(model, folder=folder if writes else None) as store:
             with store.lend() as lent:  # As if the store had just read the prompt, which would take far longer.
                 lent.take(cache)
-            time = seconds(partial(kvoffload.generate, model, text, cache=store, max_new_tokens=64))
-            times[writes].append(time / 64 * 1e3)
+            time = seconds(partial(kvoffload.generate, model, text, cache=store, max_new_tokens=48))
+            times[writes].append(time / 48 * 1e3)
     without, during = Timing.of(times[False]), Timing.of(times[True])
     yield {"no folder": without, "writing": during, "slower by, %": 100 * (during.median / without.median - 1)}
 

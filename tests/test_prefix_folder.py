@@ -193,6 +193,17 @@ def test_other_models_and_other_files_share_the_folder(tmp_path):
     assert foreign.items() <= sizes(tmp_path).items()
 
 
+@pytest.mark.skipif(not hasattr(os, "geteuid") or os.geteuid(), reason="needs to give files away")
+def test_another_users_files_are_neither_trusted_nor_removed(tmp_path):
+    model = tiny_model(num_hidden_layers=1)
+    fill(model, tmp_path, [0])
+    for path in (theirs := list(tmp_path.glob("*.v1.*"))):
+        os.chown(path, 12345, 12345)
+    with PrefixStore(model, folder=tmp_path) as store:
+        assert ask(model, store, question(0, 0)) == WHOLE
+    assert all(path.exists() for path in theirs)
+
+
 def test_a_full_disk_loses_nothing(tmp_path, monkeypatch, caplog):
     def full(descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -207,7 +218,7 @@ def test_a_full_disk_loses_nothing(tmp_path, monkeypatch, caplog):
             store.flush()
         assert sizes(tmp_path) == before
         assert caplog.text.count("No space left") == 1
-        ask(model, store, question(1, 2))
+        ask(model, store, question(1, 1))
     store = PrefixStore(model, folder=tmp_path)
     assert [ask(model, store, question(document, 9)) for document in (0, 1)] == [QUESTION + AGAIN] * 2
 

@@ -1,6 +1,7 @@
 """Many prompts under one budget."""
 
 import os
+import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -149,6 +150,7 @@ def _own_folder(folder: str | os.PathLike[str]) -> Path:
     path = Path(folder).expanduser().absolute()
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
     except OSError as error:
         raise KVOffloadError(f"Cannot use {path} as the folder: {error.strerror}.") from error
     return path

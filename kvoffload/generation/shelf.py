@@ -148,15 +148,19 @@ class Shelf:
         archive, key = self.archive, self._key_in_folder
         if archive is None or key is None:
             return 0
-        while True:
+        failed = None
+        while True:  # A head that turns out to be damaged leaves the index, and the next best is tried.
             with archive.folder.index() as index:
                 (more, head), common = index.best(key, cut), index.most_in_common(key)
-            if head is None or more - usable <= max(FEW_TOKENS, num_tokens(head.key) // _LOADED_PER_COMPUTED):
+            if head is None or head is failed:
+                return common
+            if more - usable <= max(FEW_TOKENS, num_tokens(head.key) // _LOADED_PER_COMPUTED):
                 return common
             if (mapped := archive.load(self.cache.saveable(), head)) is not None:
                 self._offered, self._source, self._mapped = more, _settled(head), mapped
                 self._all_mapped |= mapped
                 return common
+            failed = head
 
     def _take(self, entry: Entry, usable: int) -> None:
         with self.residents.lock:
@@ -215,6 +219,8 @@ class Shelf:
         key, starts = key_of(str(context), cache.transcript.marks[row, : cache.sequence.length]), _starts_of(cache)
         if (covering := self.index.covering(key, starts)) is not None:
             self._touch(covering)
+            if covering.head.done():  # Its write may have failed, or its files have made room for others.
+                self._save(covering, Origin(covering.head, num_tokens(covering.key)), unless_there=True)
             return
         residents.make_room_everywhere(copies=2)  # A fork copies the state.
         twin = cache.fork()
@@ -226,14 +232,19 @@ class Shelf:
         residents.add(entry)
         self.index.add(entry)
         self.bookkeeping += entry.bookkeeping
-        if self.archive is not None and (in_folder := self.archive.key(key, context)) is not None:
-            origin = Origin(self._source, self._inherited.length)
-            entry.head = self.archive.save(twin.saveable(), in_folder, starts, origin)
+        self._save(entry, Origin(self._source, self._inherited.length))
         for older in replaced:
             if older.head.done():  # Or else the next turn replaces it.
                 residents.evict(older)
         while self.bookkeeping > _MOST_BOOKKEEPING:
             residents.evict(residents.oldest_first()[0])
+
+    def _save(self, entry: Entry, origin: Origin, *, unless_there: bool = False) -> None:
+        archive, context = self.archive, entry.cache.transcript.context
+        if archive is None or context is None or (key := archive.key(entry.key, context)) is None:
+            return
+        if not (unless_there and archive.has(key, entry.starts)):
+            entry.head = archive.save(entry.cache.saveable(), key, entry.starts, origin)
 
 
 def _starts_of(cache: BlockCache) -> Starts:

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,6 +24,8 @@ from kvoffload.store.parked import Parked
 from kvoffload.transfer.tensor_file import Stamp
 
 _logger = logging.getLogger("kvoffload")
+# On a core that the model is using, the writer then gets 3% of the time.
+_NICENESS = 15
 
 
 class Origin(NamedTuple):
@@ -42,7 +46,7 @@ class Archive:
 
     def __init__(self, folder: Folder, model: PreTrainedModel, is_int8: bool) -> None:
         self.folder, self._model, self._is_int8 = folder, model, is_int8
-        self._writer = ThreadPoolExecutor(1, thread_name_prefix="kvoffload-writer")
+        self._writer = ThreadPoolExecutor(1, "kvoffload-writer", _give_way)
         self._process = os.getpid()
         self._checkpoint_files: WeakKeyDictionary[Parked, str] = WeakKeyDictionary()
         self._has_warned = False
@@ -61,17 +65,19 @@ class Archive:
         return rescoped(key, scope) if context.weights == self._weights else None
 
     def load(self, cache: files.Saveable, head: Head) -> set[Stamp] | None:
-        """Fills an empty cache, and returns the files that it maps. If that fails, `head` is not offered again."""
+        """Fills an empty cache, and returns the files that it maps, or `None` if it fails."""
         try:
             with parts.joined(self.folder.path, head) as file:
                 files.load_from(cache, file, self.folder.path / head.name, self._digest)
-        except (KVOffloadError, OSError) as error:
+        except Damaged as error:
             with self.folder.index() as index:
                 index.discard(head)
             if head.name in self.folder:  # Or else another process has just removed it, as it may.
-                _logger.warning(f"A stored prompt cannot be used: {error}")
-                if isinstance(error, Damaged):
-                    self._writer.submit(self._remove, error.name)
+                _logger.warning(f"A stored prompt is dropped: {error}")
+                self._writer.submit(self._remove, error.name)
+            return None
+        except (KVOffloadError, OSError) as error:
+            _logger.warning(f"A stored prompt cannot be loaded, and is computed again: {error}")
             return None
         self._note_checkpoints(cache, head)
         self.folder.touch(head)
@@ -96,6 +102,10 @@ class Archive:
         with self.folder.locked():
             self.folder.make_room_to_spill(size)
             yield
+
+    def has(self, key: bytes, starts: Starts) -> bool:
+        with self.folder.index() as index:
+            return index.covering(key, starts) is not None
 
     def flush(self) -> None:
         """Waits for the writes so far."""
@@ -144,3 +154,11 @@ class Archive:
     def _remove(self, name: str) -> None:
         with suppress(OSError), self.folder.locked():
             self.folder.remove([name])
+
+
+def _give_way() -> None:
+    """Only on Linux has a thread a priority of its own."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            thread = threading.get_native_id()
+            os.setpriority(os.PRIO_PROCESS, thread, os.getpriority(os.PRIO_PROCESS, thread) + _NICENESS)

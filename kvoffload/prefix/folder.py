@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import tempfile
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
@@ -32,6 +33,8 @@ class Folder:
         """`spilled` gives the bytes of this process's spill file, which count in `budget` too."""
         self.path, self._budget, self._spilled = path, budget, spilled
         self._file_lock = FileLock(path / "kvoffload.lock", mode=0o600)
+        with tempfile.TemporaryFile(dir=path) as file:  # A network's file system may know us by another number.
+            self._user = os.fstat(file.fileno()).st_uid
         self._lock = threading.RLock()  # For what follows, which the writing thread changes too.
         self._index = Index[Head]()
         self._names: set[str] = set()
@@ -166,7 +169,10 @@ class Folder:
 
     def _note(self, name: str) -> None:
         try:
-            self._sizes[name] = (self.path / name).stat().st_size
+            status = (self.path / name).stat()
+            if status.st_uid != self._user:  # Its KV could be made to say anything.
+                return
+            self._sizes[name] = status.st_size
             if name.endswith(HEAD):
                 self._heads[name] = Head.read(self.path / name)
                 self._index.add(self._heads[name])
