@@ -115,6 +115,8 @@ def test_the_disk_drops_the_least_recently_used(tmp_path):
         assert sum(sizes(tmp_path).values()) <= budget["disk"]
     store = PrefixStore(model, folder=tmp_path)
     assert [ask(model, store, question(document, 9)) == WHOLE for document in range(3)] == [False, True, False]
+    store.close()
+    assert 0 < PrefixStore(model, budget=budget, folder=tmp_path).stats().disk_bytes <= budget["disk"]
 
 
 def test_a_prompt_larger_than_memory_spills_within_the_budget(tmp_path):

@@ -16,6 +16,7 @@ from kvoffload.prefix.fingerprint import Context
 from kvoffload.prefix.index import NEAR_TOKENS, Index, Starts, key_of, num_tokens
 from kvoffload.prefix.parts import Head
 from kvoffload.prefix.transcript import SAME_KV, Mark, common_lengths
+from kvoffload.store import tiers
 from kvoffload.store.ledger import Ledger
 from kvoffload.store.residents import Residents
 from kvoffload.transfer.tensor_file import Stamp
@@ -88,6 +89,7 @@ class Shelf:
         self._mapped: set[Stamp] = set()
         self._all_mapped: set[Stamp] = set()
         self._offered = self._prompt_end = 0
+        self._context: Context | None = None
         self._key = b""
         self._key_in_folder: bytes | None = None
         cache.sequence.followers.append(self._inherited)
@@ -109,7 +111,7 @@ class Shelf:
         self._prompt_end = shared = marks.shape[1]
         if len(marks) > 1:
             shared = int(common_lengths(marks[..., SAME_KV], marks[0, :, SAME_KV]).min())
-        self._key = key_of(str(context), marks[0, :shared])
+        self._context, self._key = context, key_of(str(context), marks[0, :shared])
         self._key_in_folder = self.archive.key(self._key, context) if self.archive else None
         self.residents.expect_rows(len(marks))
         usable, entry = self.index.best(self._key, cut)
@@ -126,7 +128,8 @@ class Shelf:
         cache = self.cache
         cache.supplier = None
         try:
-            if not has_failed and self._offered > 2 * NEAR_TOKENS and not self._inherited.length:
+            was_refused = not self._inherited.length and cache.transcript.context == self._context
+            if was_refused and not has_failed and self._offered > 2 * NEAR_TOKENS:
                 self._forget_stale()
             if self._is_worth_keeping():
                 with self.residents.lock:
@@ -227,7 +230,8 @@ class Shelf:
         twin.sequence.select_rows([row])
         twin.sequence.ledger.free_staging()
         entry = Entry(twin, key, starts, self)
-        entry.mapped = self._mapped if self._inherited.length else set()
+        if any(map(tiers.is_adopted, (segment for store in twin.sequence.stores for segment in store.segments))):
+            entry.mapped = self._mapped
         replaced = self.index.replaced_by(entry)
         residents.add(entry)
         self.index.add(entry)

@@ -52,6 +52,9 @@ class Archive:
         self._has_warned = False
         self._weights = self._digest = ""
         self._read_weights()
+        if not folder.has_room_to_spill(0):  # It was filled under a larger budget.
+            with folder.locked():
+                folder.make_room_to_spill(0)
 
     def check_process(self) -> None:
         if os.getpid() != self._process:

@@ -16,6 +16,9 @@ from kvoffload.transfer.host_memory import allocate_host
 from kvoffload.transfer.link import Link, gather_rows, wait_until_written
 from kvoffload.transfer.read_ahead import ReadAhead
 
+# Stands for a fork that reads all of an adopted buffer, which is therefore never written or regrown.
+_OWNER = 0
+
 
 def demote_newest(ledger: Ledger, store: Holder, block: int) -> bool:
     """Moves the last resident segment to the next tiers. False if there is none."""
@@ -61,8 +64,12 @@ def adopt(ledger: Ledger, store: Holder, runs: Iterable[Tensor]) -> None:
             return
         ledger.pool.make_room(store.device, records.nbytes)
         end = store.length + len(records)
-        store.segments.append(Segment(records, store.length, end, readers={0: end}))  # As if a fork read them all.
+        store.segments.append(Segment(records, store.length, end, readers={_OWNER: end}))
         store.length = end
+
+
+def is_adopted(segment: Segment) -> bool:
+    return _OWNER in segment.readers
 
 
 def downloaded(ledger: Ledger, buffer: Tensor) -> tuple[Tensor, torch.cuda.Event]:
