@@ -7,7 +7,6 @@ import os
 import random
 import signal
 import stat
-import threading
 
 import psutil
 import pytest
@@ -17,7 +16,7 @@ import kvoffload
 from kvoffload import BudgetError, KVOffloadError, PrefixStore
 from kvoffload.transfer import tensor_file
 from tests.models import AGAIN, assert_same, offloading, on_gpus, prompt, run, tiny_model
-from tests.test_prefix_store import KINDS, QUESTION, ask, question, size_of_one
+from tests.test_prefix_store import KINDS, QUESTION, ask, own_threads, question, size_of_one
 
 WHOLE = 400 + QUESTION
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -272,7 +271,7 @@ def test_two_processes_on_one_folder(tmp_path):
                 with store._shelf.archive.folder.locked():
                     assert sum(sizes(tmp_path).values()) <= budget["disk"]
         assert reused > 10
-        assert (process.num_fds(), threading.active_count()) == (descriptors, 1)
+        assert (process.num_fds(), own_threads()) == (descriptors, [])
 
     assert list(map(exit_code, [in_a_process(work, seed) for seed in range(2)])) == [0, 0]
 

@@ -40,6 +40,11 @@ def ask(model, store, inputs, reference=None, **options):
     return store.stats().computed_tokens
 
 
+def own_threads():
+    """A progress bar that has been shown leaves a thread of tqdm's."""
+    return [thread for thread in threading.enumerate() if thread.name.startswith("kvoffload")]
+
+
 def size_of_one(model, length=400):
     with PrefixStore(model) as store:
         kvoffload.generate(model, **question(0, 0, length), cache=store, max_new_tokens=3)
@@ -173,12 +178,20 @@ def test_a_prompt_that_is_too_long_is_refused_and_evicts_nothing():
     assert ask(model, store, question(0, 2)) <= QUESTION + AGAIN
 
 
+def test_calls_inside_and_outside_inference_mode():
+    model = tiny_model("qwen3_5_text", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
+    store = PrefixStore(model)
+    for number, (document, is_inside) in enumerate([(0, True), (1, False), (0, False), (1, True)]):
+        with torch.inference_mode(is_inside):
+            assert (ask(model, store, question(document, number, 120)) <= 96) == (number >= 2)
+
+
 def test_eight_threads():
     model = tiny_model(num_hidden_layers=2)
     requests = [question(number % 4, number, 100) for number in range(12)]
     expected = [run(model.generate, inputs, 2) for inputs in requests]
     budget = 3 * size_of_one(model, 100)
-    store, threads = PrefixStore(model, budget=budget), threading.active_count()
+    store, threads = PrefixStore(model, budget=budget), own_threads()
 
     def one(number):
         assert_same(run(offloading(model), requests[number], 2, cache=store), expected[number])
@@ -186,7 +199,7 @@ def test_eight_threads():
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(one, random.Random(0).choices(range(12), k=64)))
-    assert threading.active_count() == threads
+    assert set(own_threads()) <= set(threads)
 
 
 def test_misuse_is_refused():

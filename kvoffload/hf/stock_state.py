@@ -67,6 +67,7 @@ class StockState:
     def snapshot(self) -> Snapshot:
         return {index: copy.deepcopy(self._attributes(index, layer)) for index, layer in self._layers.items()}
 
+    @torch.inference_mode(False)  # The next call may be outside that mode, and writes to these tensors in place.
     def restore(self, snapshot: Snapshot) -> None:
         """Leaves on the recording of the past, which assisted decoding starts before its first pass."""
         for index, layer in self._layers.items():
