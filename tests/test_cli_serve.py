@@ -188,9 +188,11 @@ def test_a_client_that_hangs_up_stops_the_prefill_and_its_retry_goes_on(server, 
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_prompt_past_the_context_gets_a_400(server, stream):
+def test_a_prompt_past_the_context_or_no_room_for_an_answer_gets_a_400(server, stream):
     with pytest.raises(openai.BadRequestError, match="at most 6000"):
         server.ask([user("x" * 6000)], stream=stream)
+    with pytest.raises(openai.BadRequestError, match="positive integer, not 0"):
+        server.ask([user("x")], stream=stream, max_tokens=0)
     assert server.ask([user("Hello")]).choices[0].message.content == stock_answer([user("Hello")])
 
 

@@ -90,8 +90,10 @@ def _within(
     limit: int, send: Callable[..., object], inputs: Any, settings: dict[str, Any], **options: object
 ) -> object:
     """Ends an answer at the context, which stock lets it outgrow. Its handler reads `settings` to say why it ended."""
-    room = limit - inputs["input_ids"].shape[-1]
-    settings["max_new_tokens"] = room if settings["max_new_tokens"] is None else min(settings["max_new_tokens"], room)
+    room, wanted = limit - inputs["input_ids"].shape[-1], settings["max_new_tokens"]
+    if wanted is not None and (type(wanted) is not int or wanted < 1):  # Stock's parser fails on an empty answer.
+        raise ValueError(f"The answer's most tokens must be a positive integer, not {wanted!r}.")
+    settings["max_new_tokens"] = min(wanted or room, room)
     return send(inputs, settings, **options)
 
 
