@@ -48,6 +48,7 @@ def later_turns() -> Iterator[Row]:
 
 def generate_command() -> Iterator[Row]:
     """`kvoffload generate` from start to exit, in seconds. SmolLM2-135M, an answer of 16 tokens"""
+    _run([*_OURS, "generate", SMOLLM2, "--prompt", "Hello", "--max-new-tokens", "2"])  # Compiles the host kernel.
     with tempfile.TemporaryDirectory() as folder:
         for tokens in (100, TOKENS):
             document = Path(folder, f"{tokens}.txt")
