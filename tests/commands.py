@@ -3,12 +3,14 @@
 import io
 import re
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
 from transformers.utils import logging
 
 from kvoffload.cli import main, text
+from kvoffload.generation import drafting
 from tests.models import tiny_model, tiny_tokenizer
 
 DOCUMENT = "The keeper counted the boats.\nThere were nine, and the fog hid three more.\n" * 3
@@ -66,6 +68,11 @@ def stock_answers(*questions, document=DOCUMENT, system=None, model=None, templa
         answers.append(coder.decode(output[0, -12:], skip_special_tokens=True))
         messages.append({"role": "assistant", "content": answers[-1]})
     return "".join(text.printable(answer) + "\n" for answer in answers)
+
+
+def count_drafters(monkeypatch):
+    monkeypatch.setattr(drafting, "Drafter", Mock(wraps=drafting.Drafter))
+    return drafting.Drafter
 
 
 def computed(err):

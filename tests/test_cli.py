@@ -36,6 +36,15 @@ def test_generate_prints_stocks_text_and_the_figures_apart(command, options):
     assert ("disk 0 B" in err) != ("spill" in options)
 
 
+@pytest.mark.parametrize(("name", "draft"), [("generate", "on"), ("chat", "on"), ("generate", "off")])
+def test_drafting_is_as_asked_and_changes_no_answer(command, monkeypatch, name, draft):
+    drafters = commands.count_drafters(monkeypatch)
+    status, out, err = command(name, *ASK, "--budget", "200kb", "--offload-folder", "spill", "--draft", draft)
+    assert (status, out) == (0, stock_answers("How many?"))
+    assert [call.kwargs["is_forced"] for call in drafters.call_args_list] == [True] * (draft == "on")
+    assert "passes over offloaded KV" in err
+
+
 def test_generate_follows_the_plan_on_gpus(machine, command):
     status, out, err = command("generate", *ASK, "--budget", "20kb")
     assert (status, out) == (0, stock_answers("How many?"))

@@ -25,7 +25,7 @@ from kvoffload.cli.options import LoadOptions, ModelOptions, StoreOptions
 from kvoffload.cli.server import Job, _Loader
 from tests import commands
 from tests.commands import DOCUMENT
-from tests.models import assert_same, prompt, run, tiny_model, tiny_tokenizer
+from tests.models import prompt, tiny_model, tiny_tokenizer
 from tests.multimodal import vision_model
 
 command, folder = commands.command, commands.folder
@@ -242,22 +242,21 @@ def test_a_client_that_hangs_up_during_the_answer_keeps_its_prompt(server):
     assert server.last_prompt()[0] > len(DOCUMENT) - 16
 
 
-def test_on_gpus_the_model_follows_the_plan_and_keeps_torchs_threads(machine, home, monkeypatch):
-    stops, threads = [], []
+def test_on_gpus_the_model_follows_the_plan_drafts_and_keeps_torchs_threads(machine, home, monkeypatch, capsys):
+    stops, threads, drafters = [], [], commands.count_drafters(monkeypatch)
     monkeypatch.setattr(signal, "signal", lambda number, stop: stops.append(stop))
-    monkeypatch.setattr(os, "_exit", stops.append)
+    monkeypatch.setattr(os, "_exit", lambda status: None)
     monkeypatch.setattr(os, "environ", {name: value for name, value in os.environ.items() if "OMP_" not in name})
     monkeypatch.setattr(torch, "set_num_threads", threads.append)
-    job = Job(ModelOptions(str(home / "model")), LoadOptions(), StoreOptions(budget="100KiB"), 3000)
+    job = Job(ModelOptions(str(home / "model")), LoadOptions(), StoreOptions(budget="20KiB", draft="on"), 3000)
     model, _ = _Loader(job).load_model_and_processor(job.model.model)
     set_torch_threads_for_serving(model.device)
     assert (model.device.type, threads) == ("cuda", [])
-    assert_same(
-        run(tiny_model().generate, prompt(300)),
-        run(model.generate._generate, prompt(300, device=model.device)),
-    )
-    assert model.generate._store.stats().host_bytes > 0
-    stops[0]()
+    output = model.generate(**prompt(100, device=model.device), max_new_tokens=4)
+    assert output.tolist() == tiny_model().generate(**prompt(100), max_new_tokens=4).tolist()
+    assert drafters.call_args.kwargs["is_forced"]
+    assert "passes over offloaded KV" in capsys.readouterr().err
+    stops[-1]()
 
 
 @pytest.mark.parametrize(

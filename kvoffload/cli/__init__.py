@@ -203,7 +203,7 @@ def _conversation(
     held = OffloadedCache(
         loaded, budget=cache.sizes, decode=cache.decode, offload_folder=cache.offload_folder, kv_dtype=cache.kv_dtype
     )
-    return Conversation(loaded, held, prompts, answer, file)
+    return Conversation(loaded, held, prompts, answer, file, cache.drafts)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase, TextStreamer
 from device_maps.sizes import format_size
 from kvoffload import OffloadedCache
 from kvoffload.cli import text
+from kvoffload.hf.stats import Stats
 
 
 class Work(NamedTuple):
@@ -49,9 +50,14 @@ class Printer(TextStreamer):
         held = {**stats.device_bytes, "host": stats.host_bytes, "disk": stats.disk_bytes}
         return (
             f"Prompt: {prompt_tokens - computed:,} tokens reused, {computed:,} computed in "
-            f"{earlier.seconds + first - start:.2f} s. Answer: {count:,} tokens{speed}{cut}. "
+            f"{earlier.seconds + first - start:.2f} s. Answer: {count:,} tokens{speed}{passes(stats)}{cut}. "
             f"Cache: {_sizes(held)}. Peak memory: {_sizes(_peaks())}."
         )
+
+
+def passes(stats: Stats) -> str:
+    """Shows what drafting gains, where any KV is offloaded."""
+    return f", {stats.passes:,} passes over offloaded KV" if stats.passes else ""
 
 
 def _sizes(sizes: dict[str, int]) -> str:

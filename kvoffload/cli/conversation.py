@@ -14,6 +14,7 @@ from kvoffload.cli.answers import Printer, Work
 from kvoffload.cli.cache_file import CacheFile
 from kvoffload.cli.options import AnswerOptions
 from kvoffload.cli.prompts import Prompts, Turn
+from kvoffload.generation.drafting import Draft
 
 # Writing a token's KV takes a small part of the time that computing it does, but all of the file is written each time.
 _WORTH_SAVING = 1 / 8
@@ -33,8 +34,10 @@ class Conversation:
         prompts: Prompts,
         options: AnswerOptions,
         file: CacheFile | None,
+        draft: Draft,
     ) -> None:
         self._model, self._cache, self._prompts, self._options, self._file = model, cache, prompts, options, file
+        self._arguments = {"max_new_tokens": options.max_new_tokens, "draft": draft, **options.sampling}
         self._can_roll_back = not any(cache.is_sliding) and not any(cache.is_linear)
         self._at_document: OffloadedCache | None = None
         self._document_ids: list[int] = []
@@ -161,7 +164,7 @@ class Conversation:
         printer = Printer(tokenizer, is_speaker=loading.rank() == 0)
         self._prepare_for(ids)
         try:
-            self._generate(ids, max_new_tokens=options.max_new_tokens, streamer=printer, **options.sampling)
+            self._generate(ids, streamer=printer, **self._arguments)
             self._held = ids + printer.ids[:-1]
         except KeyboardInterrupt:
             printer.end()

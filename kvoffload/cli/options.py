@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from device_maps.sizes import DeviceKey, Size
+from kvoffload.generation.drafting import Draft
 from kvoffload.store.limits import Limits, split_disk
 
 _SIZES = "One size like 2GiB for each compute device, or sizes by device like 0=2GiB,cpu=32GiB."
@@ -44,11 +45,14 @@ class LoadOptions:
 
 @dataclass(frozen=True)
 class KVOptions:
-    """How the KV is kept."""
+    """How the KV is kept and read."""
 
     budget: Annotated[str, Option(help=f"The most that the cache may hold. {_SIZES}")] = "auto"
     decode: Annotated[Literal["auto", "prefetch", "host"], Option(help="Who attends to host-held KV.")] = "auto"
     kv_dtype: Annotated[Literal["int8"] | None, Option(help="Lossy 8-bit KV.")] = None
+    draft: Annotated[
+        Literal["auto", "on", "off"], Option(help="Check several tokens in each pass over offloaded KV. It is exact.")
+    ] = "auto"
 
     def __post_init__(self) -> None:
         Limits(self.sizes)  # A typo should not cost the time it takes to load the model.
@@ -57,6 +61,11 @@ class KVOptions:
     def sizes(self) -> str | dict[DeviceKey, Size]:
         """`budget` as the library takes it."""
         return by_device(self.budget) if "=" in self.budget else self.budget
+
+    @property
+    def drafts(self) -> Draft:
+        """`draft` as the library takes it."""
+        return "auto" if self.draft == "auto" else self.draft == "on"
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ from transformers.utils import logging
 
 from kvoffload import BudgetError, PrefixStore
 from kvoffload.cli import text
+from kvoffload.cli.answers import passes
+from kvoffload.generation.drafting import Draft
 
 _OTHER_CACHES = ("cache_implementation", "use_cache")
 
@@ -23,8 +25,8 @@ class _HungUp(Exception):
 class Requests:
     """Stands in for the `generate` of a model on which `store` is enabled."""
 
-    def __init__(self, generate: Callable[..., Tensor], store: PrefixStore) -> None:
-        self._generate, self._store = generate, store
+    def __init__(self, generate: Callable[..., Tensor], store: PrefixStore, draft: Draft) -> None:
+        self._generate, self._store, self._draft = generate, store, draft
 
     def __call__(self, **arguments: Any) -> Tensor:
         # kvoffload comes back to the model's `generate` with a cache, and a transcription has no ids.
@@ -42,7 +44,7 @@ class Requests:
 
         try:
             with _after_each_chunk(stop_if_hung_up):
-                output = self._generate(input_ids=input_ids, **arguments)
+                output = self._generate(input_ids=input_ids, **{"draft": self._draft} | arguments)
         except _HungUp:
             text.warn("The client hung up while its prompt was being read. What was read is kept.")
             return input_ids
@@ -52,7 +54,7 @@ class Requests:
         stats, length = self._store.stats(), input_ids.shape[1]
         text.warn(
             f"Prompt: {stats.reused_tokens:,} tokens reused, {stats.computed_tokens:,} computed. "
-            f"Answer: {output.shape[1] - length:,} tokens. {time.perf_counter() - start:.2f} s in all."
+            f"Answer: {output.shape[1] - length:,} tokens{passes(stats)}. {time.perf_counter() - start:.2f} s in all."
         )
         return output
 

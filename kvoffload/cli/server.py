@@ -135,7 +135,7 @@ def _enabled_model(job: Job) -> PreTrainedModel:
     store = kvoffload.enable(
         model, budget=options.sizes, folder=options.folder, decode=options.decode, kv_dtype=options.kv_dtype
     )
-    model.generate = Requests(model.generate, store)
+    model.generate = Requests(model.generate, store, options.drafts)
 
     def stop(*_: object) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It comes again when the first process exits.
