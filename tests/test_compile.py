@@ -255,5 +255,5 @@ def test_a_compiled_forward_is_not_chunked_where_that_changes_the_result(graphs)
 
 
 def test_a_short_prompt_still_shows_which_layers_must_stay_eager(graphs):
-    model, inputs = toy_model("llama4_text"), prompt(30)
+    model, inputs = toy_model("diffllama"), prompt(30)
     assert_same(run(offloading(model), inputs, compile_config=config(graphs)), run(model.generate, inputs))

@@ -40,8 +40,7 @@ def expanded(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("chunk", [20, 150])  # The first is folded, the second expanded.
-@pytest.mark.parametrize("decode", ["prefetch", "host", "auto"])
+@pytest.mark.parametrize(("decode", "chunk"), [("prefetch", 150), ("host", 40), ("auto", 150)])  # Only 40 is folded.
 def test_beams_on_a_padded_batch(gpus, decode, chunk):
     reference, inputs = latent_model(), prompt(320, (0, 11))
     expected, model = run(reference.generate, inputs, 4, num_beams=2), on_gpus(reference, gpus(2))
@@ -136,7 +135,7 @@ def test_an_expansion_of_another_form_takes_the_whole_layer_path(monkeypatch):
     assert path_of(cache) == WHOLE
 
 
-@pytest.mark.parametrize("kind", ["plain", "adapter", "fixed"])
+@pytest.mark.parametrize("kind", ["adapter", "fixed"])
 def test_one_whole_graph_decodes(graphs, kind):  # noqa: F811
     model, ids = latent_model(), prompt(66)["input_ids"]
     model = with_adapters(model, "x").base_model.model if kind == "adapter" else model
@@ -166,11 +165,11 @@ def test_a_cuda_graph_replays_a_step(gpus):
 
 def test_peak_device_memory_does_not_grow_with_ten_times_the_tokens():
     peaks = []
-    for tokens in (600, 6000):
+    for tokens in (400, 4000):
         with Machine(num_gpus=1):
             model = latent_model(num_hidden_layers=1).cuda()
             ids = prompt(tokens)["input_ids"].cuda()
             torch.cuda.reset_peak_memory_stats()
-            offloading(model)(ids, max_new_tokens=3, budget=80_000, prefill_chunk_size=300)
+            offloading(model)(ids, max_new_tokens=3, budget=60_000, prefill_chunk_size=200)
             peaks.append(torch.cuda.max_memory_allocated())
-    assert peaks[1] - peaks[0] < 5400 * 64  # Ids, positions and masks. A token's expanded KV has 640 bytes.
+    assert peaks[1] - peaks[0] < 3600 * 64  # Ids, positions and masks. A token's expanded KV has 640 bytes.

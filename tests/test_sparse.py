@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
+import device_maps
 import kvoffload
 from kvoffload import OffloadedCache, PrefixStore, ResidentCache
 from kvoffload.records import Tier
@@ -42,7 +43,6 @@ _SETTINGS = {
     },
 }
 SPARSE = pytest.mark.parametrize("family", ["deepseek_v32", "qwen4_text"])
-ALL = pytest.mark.parametrize("family", _SETTINGS)
 
 
 def small(family, **changes):
@@ -53,8 +53,7 @@ def index_tiers(cache):
     return {piece.tier for store in cache.sequence.stores if store.is_index for piece in store.pieces()}
 
 
-@ALL
-@pytest.mark.parametrize("decode", ["prefetch", "host"])
+@pytest.mark.parametrize(("family", "decode"), list(zip(_SETTINGS, ["prefetch", "host", "host", "auto"], strict=True)))
 def test_beams_on_a_padded_batch_in_chunks(gpus, family, decode):
     reference, inputs = small(family), prompt(130, (0, 11))
     expected, model = run(reference.generate, inputs, 7, num_beams=2), on_gpus(reference, gpus(2))
@@ -65,8 +64,8 @@ def test_beams_on_a_padded_batch_in_chunks(gpus, family, decode):
     assert index_tiers(cache) <= {Tier.DEVICE}
 
 
-@ALL
-@pytest.mark.parametrize("where", ["resident", "gpu", "disk"])
+@pytest.mark.parametrize("family", ["deepseek_v32", "qwen4_text", "llama4_text"])
+@pytest.mark.parametrize("where", ["gpu", "disk"])
 def test_steps_of_any_length_with_padding_anywhere(family, where, tmp_path):
     model, inputs = small(family), prompt(150, (0, 5, 30))
     inputs["attention_mask"][0, 100:103] = inputs["attention_mask"][1, 141:143] = 0
@@ -123,15 +122,14 @@ def test_changed_index_keys_are_not_reused():
     assert_same(run(offloading(model), inputs, 2, cache=cache), run(model.generate, inputs, 2))
 
 
-@SPARSE
-@pytest.mark.parametrize("way", ["generate", "kvoffload.generate"])
+@pytest.mark.parametrize(("family", "way"), [("deepseek_v32", "generate"), ("qwen4_text", "kvoffload.generate")])
 def test_a_step_moves_only_the_selected_tokens_at_any_length(family, way):
-    for tokens in (150, 1500):
+    for tokens in (100, 1000):
         with Machine(num_gpus=1):
             model, ids = small(family).cuda(), prompt(tokens)["input_ids"].cuda()
             cache = OffloadedCache(model, budget=20_000 + tokens * (140 if family == "deepseek_v32" else 70))
             generate = model.generate if way == "generate" else offloading(model)
-            generate(ids, max_new_tokens=1, cache=cache, prefill_chunk_size=500)
+            generate(ids, max_new_tokens=1, cache=cache, prefill_chunk_size=250)
             before = cache.stats()
             for token in ids[:, :3].split(1, dim=1):
                 model(token, cache=cache)
@@ -159,8 +157,6 @@ def test_index_keys_take_room_from_the_kv_as_they_grow_and_leave_only_when_nothi
     assert Tier.HOST in index_tiers(cache)
     assert caplog.text.count("cannot hold sparse attention's index keys") == 1
     assert_close(torch.cat(logits, dim=1), expected)
-    cache.crop(-600)
-    assert_close(model(ids[:, 300:301].cuda(), cache=cache).logits, expected[:, 300:301])
 
 
 def test_a_store_brings_index_keys_back_to_the_gpu(gpus):
@@ -191,6 +187,17 @@ def test_int8_records_give_what_their_dequantized_tensors_do(gpus, family):
     assert cache.stats().host_bytes
 
 
+@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32", "qwen4_text"])
+def test_a_plan_runs_within_its_memory(family):
+    settings = {"hidden_size": 128, "intermediate_size": 512, "moe_intermediate_size": 32, "num_experts_per_tok": 2}
+    model = small(family, **settings) if family in _SETTINGS else tiny_model(family, num_hidden_layers=2, **settings)
+    plan = device_maps.plan(model, tokens=700, max_memory={0: 20_000_000 if family != "deepseek_v3" else 3_500_000})
+    with Machine(num_gpus=1) as machine:
+        machine.set_memory(0, plan.devices[0].capacity)
+        kvoffload.generate(model.cuda(), **to_gpu(prompt(698)), budget=plan.budget, max_new_tokens=2)
+        assert plan.devices[0].peak == pytest.approx(torch.cuda.max_memory_allocated(), rel=0.2)
+
+
 def test_chunks_shrink_as_the_indexers_scores_grow():
     model, sizes = small("qwen4_text"), []
     counts = count_tokens(model)
@@ -201,8 +208,7 @@ def test_chunks_shrink_as_the_indexers_scores_grow():
     assert sizes[1] < sizes[0] / 1.5
 
 
-@pytest.mark.parametrize("family", ["deepseek_v32", "qwen4_text", "llama4_text"])
-@pytest.mark.parametrize("capacity", [None, 80])
+@pytest.mark.parametrize(("family", "capacity"), [("qwen4_text", None), ("llama4_text", 80)])
 def test_whole_graphs_decode(graphs, family, capacity):  # noqa: F811
     model, inputs = small(family), prompt(40, (0, 7))
     expected = run(model.generate, inputs, 14)

@@ -8,7 +8,7 @@ from transformers import Cache
 
 from device_maps.compat import tree_leaves
 from kvoffload.hf import families
-from kvoffload.hf.mask import DeferredMask
+from kvoffload.hf.mask import DeferredMask, without_counts
 from kvoffload.prefix.transcript import Mark
 from kvoffload.transfer.link import send
 
@@ -39,6 +39,8 @@ class Prompt:
         self._overlays: list[DeferredMask] = []
         self._dims: dict[str, int] = {}
         self._constants: list[Tensor] = []
+        if isinstance(masks := arguments.get("attention_mask"), dict):
+            self.arguments = arguments = arguments | {"attention_mask": without_counts(masks, self.end)}
         for name, value in arguments.items():
             if name == "attention_mask":
                 self._read_masks(value)

@@ -38,6 +38,8 @@ class Fold(NamedTuple):
     """`[heads, key_width - rotary_width, rank]`, or with the batch first if each row may have its own adapter."""
     value_map: Tensor
     """The same with `value_width`."""
+    both: Tensor | None = None
+    """The weight of which the two are slices, on a CPU. Its batched product would first copy a slice."""
 
     @classmethod
     def of_weight(cls, module: nn.Module, expand: Expand, query: Tensor, rotary: Tensor) -> "Fold | None":
@@ -49,7 +51,7 @@ class Fold(NamedTuple):
         if weight.device != query.device or weight.shape[0] % heads or not 0 < width < weight.shape[0] // heads:
             return None
         by_head = weight.view(heads, -1, weight.shape[1])
-        return cls(by_head[:, :width], by_head[:, width:])
+        return cls(by_head[:, :width], by_head[:, width:], by_head if by_head.is_cpu else None)
 
     @classmethod
     def of_behaviour(cls, expand: Expand, query: Tensor, latents: Tensor, rotary: Tensor) -> "Fold | None":
@@ -62,8 +64,8 @@ class Fold(NamedTuple):
         return cls(keys[..., : query.shape[3] - rotary.shape[3]].mT, values.mT)
 
     def error(self, expand: Expand, latents: Tensor, rotary: Tensor) -> Tensor:
-        """The largest relative difference between the last tokens as the model expands them, and as these do."""
-        latents, rotary = latents[:, :, -_CHECKED_TOKENS:], rotary[:, :, -_CHECKED_TOKENS:]
+        """The largest relative difference between some made-up tokens as the model expands them, and as these do."""
+        latents, rotary = _made_up(latents), _made_up(rotary)
         keys, values = expand(latents, rotary)
         by_head = latents.expand(-1, self.key_map.shape[-3], -1, -1)
         ours = [_times(by_head, self.key_map.mT), rotary.expand(*by_head.shape[:3], -1)]
@@ -79,11 +81,16 @@ class Fold(NamedTuple):
     def query(self, query: Tensor) -> Tensor:
         """From `[batch, heads, queries, key_width]` to queries of the cached pair."""
         width = self.key_map.shape[-2]
-        return torch.cat((_times(query[..., :width], self.key_map).to(query.dtype), query[..., width:]), dim=3)
+        if self.both is None:
+            mapped = _times(query[..., :width], self.key_map)
+        else:
+            mapped = _times(nn.functional.pad(query[..., :width], (0, self.value_map.shape[-2])), self.both)
+        return torch.cat((mapped.to(query.dtype), query[..., width:]), dim=3)
 
     def output(self, mixed: Tensor) -> Tensor:
         """From `[batch, queries, heads, rank]` to `[batch, queries, heads, value_width]`."""
-        return _times(mixed.transpose(1, 2), self.value_map.mT).transpose(1, 2).contiguous()
+        mapped = _times(mixed.transpose(1, 2), (self.value_map if self.both is None else self.both).mT)
+        return mapped[..., -self.value_map.shape[-2] :].transpose(1, 2).contiguous()
 
     def is_cheaper(self, num_queries: int, num_tokens: int) -> bool:
         """Than expanding. Folding maps the queries instead of the tokens, but makes each score and sum wider."""
@@ -93,6 +100,12 @@ class Fold(NamedTuple):
 
 def is_rounding(error: Tensor, dtype: torch.dtype) -> bool:
     return float(error) <= _TOLERANCES.get(dtype, _EXACT_TOLERANCE)
+
+
+def _made_up(like: Tensor) -> Tensor:
+    """Of the size of normalized states. Real ones might be zeros, and random ones would change what a seed gives."""
+    states = torch.arange(_CHECKED_TOKENS * like.shape[3], device=like.device).square().float().sin() * 2**0.5
+    return states.to(like.dtype).view(_CHECKED_TOKENS, -1).repeat(like.shape[0], 1, 1, 1)
 
 
 def _times(states: Tensor, matrices: Tensor) -> Tensor:

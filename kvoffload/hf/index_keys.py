@@ -42,8 +42,11 @@ class IndexKeys:
     @torch.no_grad()
     def update(
         self, keys: Tensor, counts: Tensor, num_tokens: int, tail: Tensor | None, groups: Tensor | None, is_traced: bool
-    ) -> Tensor:
-        """`keys` is `[batch, groups, width]`, from the first group that was not complete before these tokens."""
+    ) -> list[Tensor]:
+        """`keys` is `[batch, groups, width]`, from the first group that was not complete before these tokens.
+
+        The result is in parts along the groups. If there are several, they may be views of the store.
+        """
         size, (batch_size, _, width) = self.group_size, keys.shape
         before, after = counts[:, -num_tokens - 1, None], counts[:, -num_tokens:]
         latest = self._held(_LATEST)
@@ -52,33 +55,33 @@ class IndexKeys:
         parts = pad(known, (0, -width % size)).view(batch_size, known.shape[1] * size, -1)
         records = _taken(parts, progress).unsqueeze(1)
         pieces = self.layer.append(records, records[..., :0], is_traced=is_traced)
-        all_keys = self._by_group(pieces, records, counts)[..., :width]
-        if self.state is not None:
-            latest = self._remember(known, progress, tail, groups)
-            last = (after[:, -1:] // size - 1).clamp_min(0)
-            all_keys.scatter_(1, last[..., None].expand_as(latest), latest)
-        return all_keys
+        latest = None if self.state is None else self._remember(known, progress, tail, groups)
+        return self._by_group(self._resident(pieces, records), counts, latest, width)
 
     def _held(self, which: int) -> Tensor | None:
         held = None if self.state is None else self.state.conv_states[which]
         return None if held is None else held[..., -1]
 
-    def _by_group(self, pieces: list[Piece], new: Tensor, counts: Tensor) -> Tensor:
-        """A new tensor, in which the latest group and any after it are not yet right."""
-        size, count = self.group_size, num_groups(counts, self.group_size)
+    def _resident(self, pieces: list[Piece], new: Tensor) -> Tensor:
+        """`[batch, tokens, part]`"""
         if len(pieces) == 1 and pieces[0].tier is Tier.DEVICE and pieces[0].rows is None:
-            records = pieces[0].records[:, :, 0].transpose(0, 1)
-        else:
-            records = self.layer.read_whole(pieces, new, new)[0][:, 0]
-        length = records.shape[1]
+            return pieces[0].records[:, :, 0].transpose(0, 1)
+        return self.layer.read_whole(pieces, new, new)[0][:, 0]
+
+    def _by_group(self, records: Tensor, counts: Tensor, latest: Tensor | None, width: int) -> list[Tensor]:
+        """The keys of incomplete groups are never selected, so they may be anything."""
+        size, count, (batch_size, length, part) = self.group_size, num_groups(counts, self.group_size), records.shape
         if counts.is_cpu and int(counts[:, -1].min()) == length:  # Without padding, a rank is a position.
-            parts = records[:, size - 1 :]
-            parts = torch.cat((parts, parts.new_zeros((len(parts), count * size - parts.shape[1], parts.shape[2]))), 1)
-        else:
-            ranks = torch.arange(size - 1, size - 1 + count * size, device=counts.device).repeat(len(counts), 1)
-            positions = torch.searchsorted(counts.contiguous(), ranks, right=True) - 1 + counts[:, :1]
-            parts = _taken(records, positions.clamp_max(length - 1))
-        return parts.reshape(len(parts), count, -1)
+            last = [] if latest is None else [latest]
+            dealt = max(length // size - len(last), 0)
+            keys = records[:, size - 1 : size - 1 + dealt * size].reshape(batch_size, dealt, size * part)
+            return [keys[..., :width], *last, keys.new_zeros((batch_size, count - dealt - len(last), width))]
+        ranks = torch.arange(size - 1, size - 1 + count * size, device=counts.device).repeat(batch_size, 1)
+        positions = torch.searchsorted(counts.contiguous(), ranks, right=True) - 1 + counts[:, :1]
+        keys = _taken(records, positions.clamp_max(length - 1)).reshape(batch_size, count, -1)[..., :width]
+        if latest is not None:
+            keys.scatter_(1, (counts[:, -1:, None] // size - 1).clamp_min(0).expand_as(latest), latest)
+        return [keys]
 
     def _remember(self, known: Tensor, progress: Tensor, tail: Tensor | None, groups: Tensor | None) -> Tensor:
         """Keeps the state after the last token, or after each while they may be cropped. Returns the latest key."""

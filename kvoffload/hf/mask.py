@@ -140,6 +140,16 @@ class DeferredMask(Deferred):
         return self.built[may_skip]
 
 
+def without_counts(masks: object, end: int) -> object:
+    """The padding of `end` tokens, if `masks` are only that as sparse attention counts it, which cannot be cut."""
+    if not (isinstance(masks, dict) and isinstance(counts := masks.get("indexed_attention"), Tensor)):
+        return masks
+    others = (mask for mask in masks.values() if mask is not counts)
+    if counts.ndim != 2 or not all(isinstance(mask, DeferredMask) and mask.is_plain for mask in others):
+        return masks
+    return counts[:, -end - 1 :].diff(dim=1)
+
+
 def _is_plain(arguments: dict[str, Any]) -> bool:
     function, window = arguments["mask_function"], arguments.get("local_size")
     if window is None:

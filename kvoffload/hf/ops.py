@@ -112,7 +112,7 @@ def _index(
 ) -> Tensor:
     layer: Any = _LAYERS[int(handle)]
     _refuse_capture(layer, keys.device)
-    return layer.index.update(keys, counts, num_tokens, tail, groups, True).contiguous()
+    return torch.cat(layer.index.update(keys, counts, num_tokens, tail, groups, True), dim=1)
 
 
 def require_fold(layer: Layer, error: Tensor) -> None:

@@ -13,6 +13,7 @@ from kvoffload.attention.device import Scoring
 from kvoffload.attention.selection import select, selection_mask
 from kvoffload.hf import index_keys, ops
 from kvoffload.hf.index_keys import IndexKeys
+from kvoffload.hf.index_scores import DeferredKeys
 from kvoffload.hf.layer import BlockLayer, Shared
 from kvoffload.hf.stock_state import StockState
 from kvoffload.records import Piece
@@ -62,7 +63,7 @@ class SparseLayer(BlockLayer, DynamicCompressedLayer):
         name: str = _STREAM,
         tail: Tensor | None = None,
         groups: Tensor | None = None,
-    ) -> Tensor:
+    ) -> Any:
         has_usual_tail = tail is None or 1 < group_size == tail.shape[1]
         is_usual = name == _STREAM and has_usual_tail and attention_mask.ndim == 2
         if self.index is None or group_size != self.index.group_size or not is_usual:
@@ -73,7 +74,10 @@ class SparseLayer(BlockLayer, DynamicCompressedLayer):
         if torch.compiler.is_compiling() or is_capturing(states.device):
             count = index_keys.num_groups(attention_mask, group_size)
             return ops.index(self, states, attention_mask, query_length, count, tail, groups)
-        return self.index.update(states, attention_mask, query_length, tail, groups, False)
+        parts = self.index.update(states, attention_mask, query_length, tail, groups, False)
+        if states.is_cpu and self.sequence.step is not None and self.may_use_host(query_length):
+            return DeferredKeys(parts)
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
     def length_in_graph(self, num_new: int) -> int:
         """The indexer's shapes depend on it, so unlike other lengths in a graph it is not a tensor."""

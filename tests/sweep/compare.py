@@ -56,6 +56,7 @@ def third_of_kv(cache):
     stores = [layer.store for layer in cache.layers if hasattr(layer, "store")]
     indexes = [store for store in cache.sequence.stores if store.is_index]
     state = sum(cache.stats().device_bytes.values()) - sum(store.device_bytes for store in stores + indexes)
+    state -= cache.sequence.ledger.shares.parked_bytes  # Checkpoints are not kept on a GPU.
     state += sum(window_bytes(store.length + 1, store.token_bytes) for store in indexes)
     kv = sum(piece.records.nbytes for store in stores for piece in store.pieces(store.first))
     return state + max(kv // 3, (len(cache.layers) + 6) * max((store.token_bytes for store in stores), default=0))
