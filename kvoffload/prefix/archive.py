@@ -71,7 +71,7 @@ class Archive:
         """Fills an empty cache, and returns the files that it maps, or `None` if it fails."""
         try:
             with parts.joined(self.folder.path, head) as file:
-                files.load_from(cache, file, self.folder.path / head.name, self._digest)
+                files.load_from(cache, file, self.folder.path / head.name, self._digest, self._weights)
         except Damaged as error:
             with self.folder.index() as index:
                 index.discard(head)

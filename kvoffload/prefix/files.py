@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from device_maps.errors import KVOffloadError
 from kvoffload.cache.sequence import Sequence
 from kvoffload.prefix.checkpoints import Checkpoints
-from kvoffload.prefix.fingerprint import UNREPEATABLE, context_of, weights_digest
+from kvoffload.prefix.fingerprint import UNREPEATABLE, Context, context_of, weights_digest
 from kvoffload.prefix.probe import on_host
 from kvoffload.prefix.transcript import Mark, MovedPadding, Transcript, Witness
 from kvoffload.records import BLOCK_BYTES, Layout, Piece, runs_of
@@ -88,16 +88,17 @@ def load(cache: Saveable, path: Path) -> None:
     """Everything that can be wrong with the file, or with the room for it, is found before the cache is touched."""
     with _opened(path) as file:
         file.verify()
-        load_from(cache, file, path, weights_digest(cache.model, int(file.metadata["version"])))
+        digest = weights_digest(cache.model, int(file.metadata["version"]))
+        load_from(cache, file, path, digest, context_of(cache.model, None).weights)
 
 
-def load_from(cache: Saveable, file: Tensors, path: Path, digest: str) -> None:
-    """Loads a file that has been verified, for weights that have this digest."""
+def load_from(cache: Saveable, file: Tensors, path: Path, digest: str, weights: str) -> None:
+    """Loads a file that has been verified, for weights that have this digest and this `Context.weights`."""
     sequence = cache.sequence
     _check_belongs(cache, file, path, digest)
     tokens, layers = int(file.metadata["tokens"]), _layers_in(sequence, file)
     state = {name: file.describe(name) for name in file if _STATE.fullmatch(name)}
-    transcript = _read_transcript(cache.model, file)
+    transcript = _read_transcript(file, weights)
     sequence.check_room(tokens)
     try:
         if layers or state:
@@ -175,7 +176,7 @@ def _add_transcript(cache: Saveable, entries: dict[str, Entry], metadata: dict[s
         entries |= {f"witness.outputs.{index}": Entry.of(tensor) for index, tensor in enumerate(witness.outputs)}
 
 
-def _read_transcript(model: PreTrainedModel, file: Tensors) -> Transcript:
+def _read_transcript(file: Tensors, weights: str) -> Transcript:
     transcript, metadata = Transcript(), file.metadata
     if MARKS[0] in file:
         # Version 1 lacks the last two marks. For plain text they equal the first and the third.
@@ -184,7 +185,7 @@ def _read_transcript(model: PreTrainedModel, file: Tensors) -> Transcript:
     if (context := metadata.get("context")) is not None:
         settings, regime = context[_DIGEST_LENGTH : 2 * _DIGEST_LENGTH], context[2 * _DIGEST_LENGTH :]
         is_current = context.startswith(metadata["model"])
-        transcript.context = context_of(model, regime)._replace(settings=settings) if is_current else UNREPEATABLE
+        transcript.context = Context(weights, settings, regime) if is_current else UNREPEATABLE
     if "handmade_from" in metadata:
         transcript.handmade_from = int(metadata["handmade_from"])
     elif metadata["version"] == "1" and transcript.length < int(metadata["tokens"]):
