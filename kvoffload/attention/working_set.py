@@ -26,24 +26,39 @@ _MAX_SCORES = 1 << 22
 _MAX_COPIED_BYTES = 32 << 20
 
 
-def slot_bytes(store: Store) -> int:
-    """What one token of a working set takes, over all rows and heads."""
+def _is_quantized(store: Store) -> bool:
+    """Twice the tokens in 8 bits guess better, but only the host kernel reads them without making a wider copy."""
     layout = store.layout
-    return store.batch_size * (layout.heads * (layout.width * layout.dtype.itemsize + _BOOKKEEPING_BYTES) + 1)
+    is_latent = layout.key_width != layout.value_width  # Its records are read as one key, which two scales prevent.
+    return store.device.type == "cpu" and layout.dtype != torch.float64 and not is_latent
+
+
+def token_bytes(store: Store) -> tuple[int, int]:
+    """What a chosen token of a working set takes, and what a new one does, over all rows and heads."""
+    layout = store.layout
+    exact = layout.width * layout.dtype.itemsize
+    chosen = (layout.quantized_width if _is_quantized(store) else exact) + _BOOKKEEPING_BYTES
+    return store.batch_size * (layout.heads * chosen + 1), store.batch_size * (layout.heads * exact + 1)
 
 
 class WorkingSet:
-    """Copies of the tokens that each KV head weighed most, then those that are new since, in one buffer on the device.
+    """Copies of the tokens that each KV head weighed most, and of those that are new since, on the layer's device.
 
     A draft step attends to `with_new` alone. A verifying pass calls `begin`, then `offer` for each run of the layer's
     KV while it has that at hand, and then `end`. Nothing here can change an answer, only how good the drafts are.
     """
 
     def __init__(self, store: Store, num_chosen: int, num_new: int) -> None:
-        """It takes `num_chosen + num_new + 1` slots. The last one gets the writes that a GPU cannot skip."""
+        """It takes one more new token's room, for the writes that a GPU cannot skip."""
         layout, device, heads = store.layout, store.device, (store.batch_size, store.layout.heads)
         self._layout, self._uploads, self._num_chosen = layout, store.ledger.uploads, num_chosen
-        self._records = allocate_records((num_chosen + num_new + 1, *heads, layout.width), layout.dtype, device).zero_()
+        if _is_quantized(store):
+            self._records = allocate_records((num_chosen, *heads, layout.quantized_width), torch.int8, device)
+            self._new = allocate((num_new, *heads, layout.width), layout.dtype, device=device)
+        else:  # In one buffer, which one kernel attends to.
+            self._records = allocate_records((num_chosen + num_new + 1, *heads, layout.width), layout.dtype, device)
+            self._new = self._records[num_chosen:-1]
+        self._records.zero_()
         self._visible = allocate((store.batch_size, num_chosen + num_new), torch.bool, device=device).fill_(True)
         self._positions = torch.full((*heads, num_chosen), -1, dtype=torch.int32, device=device)
         self._weights = torch.arange(num_chosen, dtype=torch.float32, device=device).add_(_EMPTY).repeat(*heads, 1)
@@ -53,13 +68,15 @@ class WorkingSet:
     def with_new(self, pieces: list[Piece], count: int, scoring: Scoring) -> tuple[list[Piece], Scoring]:
         """Adds the last `count` tokens of `pieces`, and returns what their queries see in place of those."""
         start = pieces[-1].end - count
-        if not 0 <= start - self._new_start <= self._visible.shape[1] - self._num_chosen - count:
+        if not 0 <= start - self._new_start <= len(self._new) - count:
             self._new_start = start  # The model has read this layer's last pass whole, and so past `end`.
-        end = self._num_chosen + start - self._new_start + count
-        self._records[end - count : end].copy_(pieces[-1].records[-count:])
-        first = 0 if self._is_filled else self._num_chosen
-        padding = None if scoring.padding is None else self._visible
-        return [Piece(self._records[first:end], first)], scoring._replace(window=None, padding=padding)
+        num_new, records = start - self._new_start + count, self._records
+        self._new[num_new - count : num_new].copy_(pieces[-1].records[-count:])
+        if self._is_filled and records.dtype != torch.int8:
+            seen = [Piece(records[: self._num_chosen + num_new], 0)]
+        else:
+            seen = [Piece(records, 0)] * self._is_filled + [Piece(self._new[:num_new], self._num_chosen)]
+        return seen, scoring._replace(window=None, padding=None if scoring.padding is None else self._visible)
 
     def begin(self, position: int) -> None:
         """For a pass whose first query is at `position`."""
@@ -103,7 +120,7 @@ class WorkingSet:
     def end(self, pieces: list[Piece], count: int) -> None:
         """The pass's own `count` tokens become the first new ones. Those that are taken back are written over."""
         self._new_start, self._is_filled = self._position, True
-        self._records[self._num_chosen : self._num_chosen + count].copy_(pieces[-1].records[-count:])
+        self._new[:count].copy_(pieces[-1].records[-count:])
         self._visible[:, : self._num_chosen] = self._positions[:, 0] >= 0
 
     def _admit(self, start: int, weights: Tensor) -> Tensor:
@@ -141,7 +158,9 @@ class WorkingSet:
         places = (slots[tokens, rows, heads] * target.shape[1] + rows) * target.shape[2] + heads
         taken = records.flatten(0, 2).index_select(0, (tokens * records.shape[1] + stored) * records.shape[2] + heads)
         self._uploads.bytes += 0 if target.is_cpu else taken.nbytes
-        taken = _exact(taken.to(target.device)[:, None, None], self._layout)
+        taken = taken.to(target.device)[:, None, None]
+        if taken.dtype != target.dtype:
+            taken = self._layout.quantize(taken) if target.dtype == torch.int8 else _exact(taken, self._layout)
         target.flatten(0, 2).index_copy_(0, places.to(target.device), taken.flatten(0, 2))
 
 

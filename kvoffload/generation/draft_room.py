@@ -6,7 +6,7 @@ from contextlib import suppress
 import torch
 
 from device_maps.errors import BudgetError, KVOffloadError
-from kvoffload.attention.working_set import WorkingSet, slot_bytes
+from kvoffload.attention.working_set import WorkingSet, token_bytes
 from kvoffload.generation.draft_policy import MAX_DRAFT
 from kvoffload.hf.cache import BlockCache
 from kvoffload.records import Tier
@@ -46,16 +46,17 @@ class DraftRoom:
         on_device = Counter(store.device for store in stores)
         history = {store: -(-state[store.device] // on_device[store.device]) for store in stores}
         # A draft takes two slots a token, for itself and the one before, and may have half of the room.
-        max_draft = min(MAX_DRAFT, *(allowed[s] // (4 * slot_bytes(s) + 2 * history[s]) - 1 for s in stores))
+        max_draft = min(MAX_DRAFT, *(allowed[s] // (4 * token_bytes(s)[1] + 2 * history[s]) - 1 for s in stores))
         if max_draft < 1:
             raise BudgetError("The budget leaves no room for drafting. Raise it, or leave out draft=True.")
         num_new, chosen, sizes = 2 * (max_draft + 1), {}, {}
         for store in stores:
-            fixed = (num_new + 1) * slot_bytes(store) + (max_draft + 1) * history[store]
+            chosen_bytes, new_bytes = token_bytes(store)
+            fixed = (num_new + 1) * new_bytes + (max_draft + 1) * history[store]
             seen = store.length - store.window_start(store.length)
             wanted = min(max(seen // _TOKENS_PER_CHOSEN, _ALWAYS_WORTH_CHOOSING), seen)
-            chosen[store] = max(1, min(wanted, (allowed[store] - fixed) // slot_bytes(store)))
-            sizes[store] = fixed + chosen[store] * slot_bytes(store)
+            chosen[store] = max(1, min(wanted, (allowed[store] - fixed) // chosen_bytes))
+            sizes[store] = fixed + chosen[store] * chosen_bytes
         self._lenders = stores
         self._record(max_draft)
         try:
