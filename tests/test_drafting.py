@@ -18,6 +18,7 @@ from tests.models import (
     as_prompt,
     assert_close,
     assert_same,
+    followed_by,
     on_gpus,
     prompt,
     rope,
@@ -184,6 +185,19 @@ def test_a_fork_drafts_and_leaves_its_origin_alone(tmp_path):
     kvoffload.generate(model, inputs["input_ids"][:, :290], cache=cache, max_new_tokens=0, draft=True)
     assert_same(run(offloading(model, cache=cache.fork(), draft=True), inputs, 20), expected)
     assert assert_holds_only(cache, model, inputs["input_ids"]) == 290
+
+
+def test_questions_under_enable_still_share_their_document(machine):
+    model, document, held = on_gpus(two_layers(), [0]), prompt(600), []
+    questions = [to_gpu(followed_by(document, prompt(40, seed=seed))) for seed in (1, 2, 3)]
+    answers = [run(model.generate, inputs, 4) for inputs in questions]
+    with kvoffload.enable(model, budget=3 * BUDGET) as store:
+        for inputs, expected in zip(questions, answers, strict=True):
+            assert_same(run(model.generate, inputs, 4, draft=True, prefill_chunk_size=1000), expected)
+            held.append((stats := store.stats()).host_bytes + stats.device_bytes["cuda:0"])
+            assert stats.device_bytes["cuda:0"] <= 3 * BUDGET
+        assert stats.reused_tokens > 590
+    assert held[2] - held[1] < 120 * TOKEN_BYTES  # The part of the document that is resident has 180 tokens.
 
 
 def test_an_adapter_embeddings_and_compiled_layers(tmp_path):

@@ -14,8 +14,8 @@ from kvoffload.transfer.link import gather_rows, send
 # Tuned on granite-4.0-350m at 16,000 tokens. Weights are logarithms of softmax weights.
 _RECENT_TOKENS = 128
 # Quotations move forward, so a token lends part of its weight to those that follow.
-_LENT_TO = 16
-_LENT = math.log(0.5)
+_LENT_TO = 24
+_LENT = math.log(0.03)
 # What a chosen token loses at each pass that does not weigh it as much again.
 _FADING = 1.0
 _ALWAYS = 1e4

@@ -31,7 +31,7 @@ class Costs(NamedTuple):
         return cls(plain, draft, 1.15 * plain, plain / 100)
 
 
-FORCED = Costs(plain=1.0, draft=1 / 80, verify=1.0, per_token=1 / 400)
+FORCED = Costs(plain=1.0, draft=1 / 120, verify=1.0, per_token=1 / 1000)
 """What `draft=True` goes by in place of a clock: passes are all that counts, nearly, and runs can be repeated."""
 
 

@@ -41,6 +41,8 @@ def drafting(cache: BlockCache, draft: Draft, config: GenerationConfig, argument
     is_short = (config.max_new_tokens or _FEWEST_TOKENS + 1) <= _FEWEST_TOKENS
     if draft == "auto" and (is_short or not cache.sequence.ledger.may_offload()):
         draft = False
+    if draft == "auto" and torch.are_deterministic_algorithms_enabled():
+        draft = False  # Timings would decide how logits are rounded.
     if draft is not False and (reason := draft_limits.in_call(cache, config, arguments)):
         draft = _refuse(draft, reason)
     if draft is False:
@@ -141,7 +143,9 @@ class Drafter:
         return type(self._output)(**{**self._output, "logits": logits})
 
     def close(self) -> None:
-        self._room.close(refills=self._cache.options.remembers)
+        # A `PrefixStore` brings KV back to the GPUs itself, for whichever prompt comes next.
+        is_stored = self._sequence.ledger.pool.keeper() is not None and self._cache.view.model.device.type == "cuda"
+        self._room.close(refills=self._cache.options.remembers and not is_stored)
 
     @property
     def _num_left(self) -> int:

@@ -22,6 +22,7 @@ def lend(ledger: Ledger, sizes: Mapping[Store, int]) -> None:
         store.lent = size
     ledger.check_plan()
     for store in sizes:
+        _demote_shared(store)
         store.fit_share(spare_block=False)
         store.tidy()  # Now, since in a step it would change the runs that are being read ahead.
         _refill(store)  # Segments move whole, which may have freed far more than was asked for.
@@ -35,6 +36,15 @@ def take_back(ledger: Ledger, stores: list[Store], *, refills: bool) -> None:
     for store in stores if refills else ():
         with suppress(KVOffloadError, torch.OutOfMemoryError):  # The KV is right where it is.
             _refill(store)
+
+
+def _demote_shared(store: Store) -> None:
+    """A `PrefixStore` would otherwise get another copy of a document's resident KV with each question."""
+    keeper, shares = store.ledger.pool.keeper(), store.ledger.shares
+    for segment in store.segments if keeper is not None and store.device.type == "cuda" else ():
+        room, is_shared = shares.room(store), segment.tier is Tier.DEVICE and segment.is_shared
+        if keeper and is_shared and room.resident < -room.block and segment.buffer.nbytes <= shares.host_room(store):
+            keeper.demote_for_all(segment)
 
 
 def _refill(store: Store) -> None:

@@ -175,6 +175,15 @@ class Residents(Generic[R]):
                     segment.buffer, segment.tier, segment.origin = buffer, Tier.DEVICE, None
             shares.forget()
 
+    def demote_for_all(self, segment: Segment) -> None:
+        """Moves a segment of the running sequence from its GPU to the host, if residents share it, and so still do."""
+        with self.lock:
+            self.make_room(CPU, segment.buffer.nbytes)
+            if (held := self._held[segment.buffer.device].get(id(segment.buffer))) is not None:
+                buffer, origin = tiers.downloaded(self.running, held.tensor)
+                self._move(held, buffer, Tier.HOST, origin)
+                segment.buffer, segment.tier, segment.origin = buffer, Tier.HOST, origin
+
     def _evict_from_disk(self) -> bool:
         """Evicts the oldest resident with KV of its own in the spill file, if there is one."""
         with self.lock:
