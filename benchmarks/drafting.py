@@ -27,6 +27,7 @@ from benchmarks.timing import Timing, interleave, scaled
 from benchmarks.workloads import OFFLOADING_PEERS, Row, fill, llama, prompt
 from kvoffload import OffloadedCache
 from kvoffload.cache.sequence import Kind, Step
+from kvoffload.generation.draft_policy import Costs, time_per_token
 from kvoffload.generation.draft_room import DraftRoom
 from kvoffload.transfer.disk import Written
 
@@ -35,8 +36,9 @@ FOLDER = Path("results")
 _TOKENS, _TOKEN_BYTES, _NEW_TOKENS = 16_000, 28 * 4 * 128 * 2, 200
 _SAMPLING = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
 _SLOW_DISK = 1e9
-# What `granite_16k` gave, from which a GPU's speed is modelled.
-TOKENS_A_PASS, DRAFT_STEPS_A_PASS, VERIFIED_A_PASS = 9.0, 16.0, 20
+# What `granite_16k` gave. A GPU's speed is modelled from the acceptance that this needs with drafts of any length.
+TOKENS_A_PASS = 9.0
+_VERIFIED_TOKENS = 16
 
 DOCUMENTS = {
     "reference": lambda: "\n\n".join(topics[name] for name in ("compound", "execmodel", "specialnames")),
@@ -213,13 +215,14 @@ def fast_disk() -> Iterator[Row]:
 def on_a_gpu(scale: gpu.Scale) -> Iterator[Row]:
     """A draft step and a verifying pass with an eighth of the KV as budget, and the speed MODELLED from them"""
     model, link, timings = gpu.model_of(scale), gpu.upload_rate(scale.budget // 4), {}
-    yield scale.describe() | {"tokens a pass, assumed": TOKENS_A_PASS, "draft steps, assumed": DRAFT_STEPS_A_PASS}
+    yield scale.describe() | {"tokens a pass, assumed": TOKENS_A_PASS}
     budget = scale.budget if scale.is_simulated else 2 * scale.budget
     for decode in ("prefetch", "auto"):
         with fill(OffloadedCache(model, budget=budget, decode=decode), model, scale.tokens) as cache:
             link_limit = link / cache.stats().host_bytes
             draft, verify = _time_steps(model, cache)
-        timings[decode] = TOKENS_A_PASS / (DRAFT_STEPS_A_PASS * draft.median + verify.median)
+        costs = Costs(plain=1 / link_limit, draft=draft.median, verify=verify.median, per_token=0.0)
+        timings[decode] = 1 / time_per_token(costs, 1 - 1 / TOKENS_A_PASS)
         cells = {"contender": decode, "draft step, ms": draft.scaled(1e3), "verifying pass, ms": verify.scaled(1e3)}
         yield cells | {"modelled tokens/s": timings[decode], "modelled vs the link": timings[decode] / link_limit}
         gpu.release_memory()
@@ -241,7 +244,7 @@ def _time_steps(model: Any, cache: OffloadedCache) -> tuple[Timing, Timing]:
 
     def verify() -> None:
         room.settle()
-        step(Kind.VERIFY, VERIFIED_A_PASS)
+        step(Kind.VERIFY, _VERIFIED_TOKENS)
         room.length += 1
 
     verifying = interleave({"verify": verify}, 5)["verify"]

@@ -23,7 +23,15 @@ import torch
 from benchmarks import gpu, report
 from benchmarks.processes import ROOT
 
-_HEADLINE = ("gpu_decoding", "tests", "gpu_prefill", "gpu_small_upload", "gpu_fragmentation", "gpu_resident")
+_HEADLINE = (
+    "gpu_decoding",
+    "gpu_drafting",
+    "tests",
+    "gpu_prefill",
+    "gpu_small_upload",
+    "gpu_fragmentation",
+    "gpu_resident",
+)
 _SECONDS = 540
 _SECONDS_FOR_ALL = 3600
 _SECONDS_FOR_A_TEST = 150

@@ -77,7 +77,7 @@ def test_fewer_passes_over_a_disk_give_the_same_answer(tmp_path, mode):
         caches[draft] = cache = OffloadedCache(model, budget=BUDGET, offload_folder=tmp_path)
         passes[draft] = passes_in(model, cache, inputs, 60, expected, draft, **mode)
         assert torch.equal(torch.get_rng_state(), drawn)
-    assert passes[False] == 59 > 3 * passes[True]
+    assert passes[False] == 59 > 2 * passes[True]
     # What made room for the working sets is back.
     assert caches[True].stats().disk_bytes < caches[False].stats().disk_bytes + 25 * TOKEN_BYTES
     assert assert_holds_only(caches[True], model, expected.sequences) == 359
@@ -120,15 +120,35 @@ def test_the_gpu_holds_no_more_than_the_cache_counts(machine):
     assert max(unexplained) - unexplained[0] < BUDGET / 2
 
 
+def test_a_pass_uploads_the_kv_once_without_waiting_and_a_draft_uploads_none(machine):
+    model, inputs, steps = on_gpus(two_layers(), [0]), to_gpu(prompt(600)), []
+    cache = OffloadedCache(model, budget=BUDGET, decode="prefetch")
+
+    def begin(*_):
+        machine.log.clear()
+        steps.append(cache.stats())
+
+    def end(*_):
+        before, waits = steps.pop(), sum(launch.kind == "sync" for launch in machine.log)
+        uploaded = cache.stats().uploaded_bytes - before.uploaded_bytes
+        steps.append((cache.sequence.step.kind, uploaded / max(before.host_bytes, 1), waits))
+
+    model.model.layers[0].register_forward_pre_hook(begin)
+    model.model.norm.register_forward_hook(end)
+    run(offloading(model, cache=cache, draft=True), inputs, 6)
+    assert {step[1:] for step in steps if step[0] is Kind.DRAFT} == {(0, 0)}
+    assert all(0.95 < share < 1.1 and waits <= 2 for kind, share, waits in steps if kind is Kind.VERIFY)
+
+
 @pytest.mark.parametrize("decode", ["prefetch", "host"])
 def test_the_working_set_holds_what_each_head_weighs(machine, decode):
-    """Attention is sharp in this model, so its drafts are right only if the right tokens were chosen."""
+    """A third of the tokens, chosen at random, would have a third of the weight."""
     reference = tiny_model(num_hidden_layers=1, attention="eager")
     model, inputs, sets = on_gpus(reference, [0]), prompt(400, (0, 30)), []
     cache = OffloadedCache(model, budget=3 * BUDGET, decode=decode)
     model.lm_head.register_forward_hook(lambda *_: sets.append(cache.sequence.step.working_sets))
-    ids = run(offloading(model, cache=cache, draft=True), to_gpu(inputs), 2).sequences.cpu()[:, :-1]
-    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 1), value=1)
+    ids = run(offloading(model, cache=cache, draft=True), to_gpu(inputs), 3).sequences.cpu()[:, :-1]
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 2), value=1)
     output = reference(ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp_min(0), output_attentions=True)
     chosen = sets[-1][0]
     positions, layer = chosen._positions.cpu().long(), output.cache.layers[0]

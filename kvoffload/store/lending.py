@@ -67,7 +67,7 @@ def _refill(store: Store) -> None:
     buffer = allocate_records((end - start, *like.buffer.shape[1:]), like.buffer.dtype, store.device)
     for run in store.on_device([segment.piece(start) for segment in segments[first : last + 1]], ()):
         buffer[run.start - start : run.end - start].copy_(run.records)
-    left = [segments[first].share()] if segments[first].start < start else []
+    left = [segments[first].share()] if max(like.start, store.first) < start else []
     was_shared = len(segments[first].readers) > 1 + len(left)
     for segment in left:
         segment.cut(start)
