@@ -141,21 +141,20 @@ def answer(question: Question, tokens: int, draft: Any, disk: Disk, new_tokens: 
             "MB read": (disk.bytes_read - bytes_read) / 1e6,
             "seconds": ended - started,
             "repeated 8-grams": 1 - len(set(runs)) / max(len(runs), 1),
-            "text": granite()[1].decode(new),
         }
 
 
-def passes_saved(tokens: int, questions: list[Question] = QUESTIONS) -> Iterator[Row]:
+def passes_saved(tokens: int, new_tokens: int) -> Iterator[Row]:
     # Without drafts every step reads the same, but for the answer's own tokens. A short answer errs in their favour.
-    plain = answer(questions[0], tokens, False, Disk(), new_tokens=4)
+    plain = answer(QUESTIONS[0], tokens, False, Disk(), new_tokens=4)
     total = dict.fromkeys(("tokens", "passes", "draft steps", "verified", "MB read"), 0)
 
     def summary(row: Row) -> Row:
         saved = plain["MB read"] / plain["tokens"] / (row["MB read"] / row["tokens"])
         return {name: row[name] for name in total} | {"tokens a pass": row["tokens"] / row["passes"], "x fewer": saved}
 
-    for question in questions:
-        row = answer(question, tokens, True, Disk())
+    for question in QUESTIONS:
+        row = answer(question, tokens, True, Disk(), new_tokens)
         total = {name: total[name] + row[name] for name in total}
         cells = {"prompt": f"{question.kind} of {question.document}", "sampled": question.is_sampled}
         yield cells | summary(row) | {"repeated 8-grams": row["repeated 8-grams"]}
@@ -164,12 +163,12 @@ def passes_saved(tokens: int, questions: list[Question] = QUESTIONS) -> Iterator
 
 def granite_16k() -> Iterator[Row]:
     """granite-4.0-350m on 16,000 tokens with a budget of an eighth of the KV: tokens a pass, and bytes a token"""
-    return passes_saved(_TOKENS)
+    return passes_saved(_TOKENS, _NEW_TOKENS)
 
 
 def granite_7k() -> Iterator[Row]:
-    """The same on the first 7,500 tokens of each document"""
-    return passes_saved(7500)
+    """The same on the first 7,500 tokens of each document, with answers of half the length"""
+    return passes_saved(7500, _NEW_TOKENS // 2)
 
 
 def slow_disk() -> Iterator[Row]:
@@ -206,7 +205,7 @@ def fast_disk() -> Iterator[Row]:
     """granite-4.0-350m on 16,000 tokens with its disk at full speed, where a pass is cheap: ms a token over 200"""
     runs: dict[Any, list[float]] = {False: [], "auto": []}
     for draft in (False, "auto", "auto", False):
-        row = answer(QUESTIONS[0], _TOKENS, draft, Disk())
+        row = answer(QUESTIONS[1], _TOKENS, draft, Disk())
         runs[draft].append(1e3 * row["seconds"] / row["tokens"])
     timings = {str(draft): Timing.of(each) for draft, each in runs.items()}
     yield timings | {"slower, %": 100 * (timings["auto"].median / timings["False"].median - 1)}
