@@ -58,7 +58,7 @@ QUESTIONS = [
     Question("summary", "reference", "Summarize this document in three paragraphs.", False),
     Question("summary", "source", "Write a detailed summary of what this code does, for a new maintainer.", True),
     Question("question", "reference", "How does the try statement work? Explain each of its clauses.", True),
-    Question("question", "source", "Which exceptions does smtplib define, and when is each one raised?", False),
+    Question("question", "source", "How does the login method of SMTP work? Explain it in prose.", False),
     Question("quotation", "reference", 'Quote the section on the "while" statement word for word.', True),
     Question("quotation", "source", "Quote the docstring of the sendmail method word for word.", False),
     Question("code", "reference", "Write a program that uses each compound statement described above.", False),
@@ -183,22 +183,19 @@ def slow_disk() -> Iterator[Row]:
 
 
 def failing_drafts() -> Iterator[Row]:
-    """Random weights, whose drafts fail, with 128 MiB of KV and an eighth of that as budget: ms a token over 200"""
+    """Random weights, whose drafts fail, with 128 MiB of KV on a disk at full speed: ms a token over 200"""
     model, tokens = llama(initializer_range=0.2), 8192
     inputs, origin = prompt(model, tokens), OffloadedCache(model, budget="16MiB", offload_folder=FOLDER)
     kvoffload.generate(model, **inputs, cache=origin, max_new_tokens=0)
-    for name, rate in (("full speed", float("inf")), ("held to 5 GB/s", 5e9)):
-        passes = {}
+    passes = {}
 
-        def generate(draft: Any, passes: Row = passes) -> None:
-            kvoffload.generate(model, **inputs, cache=(cache := origin.fork()), draft=draft, max_new_tokens=_NEW_TOKENS)
-            passes[draft] = cache.stats().passes
+    def generate(draft: Any) -> None:
+        kvoffload.generate(model, **inputs, cache=(cache := origin.fork()), draft=draft, max_new_tokens=_NEW_TOKENS)
+        passes[f"passes of {draft}"] = cache.stats().passes
 
-        with Disk(rate).watching():
-            timings = interleave({str(draft): functools.partial(generate, draft) for draft in (False, "auto")}, 3)
-        timings = scaled(timings, 1e3 / _NEW_TOKENS)
-        slower = 100 * (timings["auto"].median / timings["False"].median - 1)
-        yield {"disk": name, **timings, "slower, %": slower, "passes of auto": passes["auto"]}
+    timings = interleave({str(draft): functools.partial(generate, draft) for draft in (False, "auto")}, 3)
+    slower = 100 * (timings["auto"].median / timings["False"].median - 1)
+    yield scaled(timings, 1e3 / _NEW_TOKENS) | {"slower, %": slower} | passes
 
 
 def fast_disk() -> Iterator[Row]:

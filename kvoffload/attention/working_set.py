@@ -81,8 +81,9 @@ class WorkingSet:
     def begin(self, position: int) -> None:
         """For a pass whose first query is at `position`."""
         self._position = position
-        if position != self._new_start:  # Otherwise it is a later layer that reads the same KV.
-            self._weights -= _FADING
+        if self._is_filled and position != self._new_start:  # Not for a later layer that reads the same KV.
+            # A weight above 1 shows a baseline that was too low, as that of the first pass is by far.
+            self._weights -= self._weights.amax(dim=2, keepdim=True).clamp_(min=0).add_(_FADING)
 
     def weigh(self, piece: Piece, query: Tensor, baseline: Tensor, scoring: Scoring) -> None:
         """`offer` for a piece on the device. `baseline` is about each query's log-sum-exp, as in a `Partial`."""
