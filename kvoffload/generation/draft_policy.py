@@ -9,6 +9,8 @@ MAX_DRAFT = 48
 _WORTHWHILE = 0.85
 # In plain steps: what drafting may lose before it stops, and the most that earlier gains can make up for.
 _MOST_LOST, _MOST_CREDIT = 3.0, 16.0
+# A first pass that takes this many plain steps has compiled a kernel.
+_HICCUP = 8.0
 _PRIOR_TRIALS = 4.0
 _KEPT_EACH_PASS = 0.95
 
@@ -103,10 +105,10 @@ def with_timings(costs: Costs, draft_steps: list[float], passes: list[tuple[int,
     """`costs` after these draft steps and verifying passes, each of them as (drafted tokens, seconds)."""
     if draft_steps:
         costs = costs._replace(draft=sorted(draft_steps)[len(draft_steps) // 2])
-    if len(passes) < 2:  # A single one may have included loading a kernel.
-        return costs
     length, quickest = min(passes, key=lambda each: each[1])
+    if len(passes) == 1 and quickest > _HICCUP * costs.plain:
+        return costs
     slopes = sorted((seconds - quickest) / (count - length) for count, seconds in passes if count >= length + 4)
     per_token = slopes[(len(slopes) - 1) // 2] if slopes else costs.per_token
-    plain = min(costs.plain, quickest)  # So may the plain step, which cannot take longer than this.
+    plain = min(costs.plain, quickest)  # A plain step cannot take longer, so its timing was a hiccup.
     return Costs(plain, costs.draft, max(quickest - length * per_token, plain), per_token)

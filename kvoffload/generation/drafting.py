@@ -32,6 +32,8 @@ Forward = Callable[..., Any]
 # Fewer tokens than this would not repay the set-up, and less KV than this is read in a step's overhead.
 _FEWEST_TOKENS, _FEWEST_BYTES = 16, 8 << 20
 _STEPS_BETWEEN_LOOKS = 64
+# Steps that are quicker than this vary much, and cost little to time again.
+_STEADY_SECONDS, _MOST_TIMED_STEPS = 0.15, 4
 _DRAFTERS: "dict[Sequence, Drafter]" = {}
 
 
@@ -110,6 +112,7 @@ class Drafter:
         self.call: _Call | None = None
         self._given: list[Tensor] = []
         self._next_look = 1
+        self._plain_times: list[float] = []
         self._room = DraftRoom(cache)
         self._costs = draft_policy.FORCED
         self._has_begun = self._is_promising = False
@@ -165,6 +168,11 @@ class Drafter:
     def _time_steps(self, forward: Forward, arguments: dict[str, Any]) -> Any:
         """Takes a plain step, and then a draft step that needs no working set."""
         output, plain = _timed(forward, arguments)
+        self._plain_times.append(plain)
+        if len(self._plain_times) < _MOST_TIMED_STEPS and sum(self._plain_times) < _STEADY_SECONDS:
+            self._next_look = len(self._given) + 1
+            return output
+        plain, self._plain_times = min(self._plain_times), []
         if draft_limits.in_step(self._cache, arguments, self._num_left):  # Only a step shows how the model reads KV.
             return output
         self._room.open_for_timing()
@@ -206,10 +214,11 @@ class Drafter:
 
     def _goes_on(self) -> bool:
         self._acceptance.fade()
-        if self._is_forced or self._num_passes < 2:  # The first pass only fills the working sets.
+        if self._is_forced or not self._num_passes:
             return True
         self._costs = draft_policy.with_timings(self._costs, list(self._step_times), list(self._pass_times))
-        self._lost = draft_policy.lost_after(self._lost, self._costs, self._round_time, self._num_answered)
+        if self._num_passes > 1:  # The first pass only fills the working sets.
+            self._lost = draft_policy.lost_after(self._lost, self._costs, self._round_time, self._num_answered)
         return draft_policy.should_draft(self._costs, self._acceptance[Source.MODEL], self._lost)
 
     def _draft_and_verify(self, forward: Forward, arguments: dict[str, Any], tokens: list[int]) -> None:
@@ -222,8 +231,7 @@ class Drafter:
             self._room.settle()
         verified = _following(arguments, _as_ids(rows, arguments["input_ids"]), 0, len(rows))
         self._output, seconds = _timed(self._run, {}, Kind.VERIFY, forward, verified)
-        if self._num_passes:
-            self._pass_times.append((len(rows) - 1, seconds))
+        self._pass_times.append((len(rows) - 1, seconds))
         self._num_passes += 1
         self._round_time = time.perf_counter() - started
 
