@@ -176,9 +176,10 @@ def slow_disk() -> Iterator[Row]:
     plain = answer(QUESTIONS[0], _TOKENS, False, Disk(_SLOW_DISK), new_tokens=16)
     rate = plain["tokens"] / plain["seconds"]
     yield {"draft": False, "tokens": plain["tokens"], "tokens/s": rate}
-    for question in (QUESTIONS[0], QUESTIONS[2]):
-        row = answer(question, _TOKENS, "auto", Disk(_SLOW_DISK))
-        cells = {"draft": "auto", "prompt": question.kind, "tokens": row["tokens"], "passes": row["passes"]}
+    rows = {question.kind: answer(question, _TOKENS, "auto", Disk(_SLOW_DISK)) for question in QUESTIONS[:3:2]}
+    rows["both"] = {name: sum(row[name] for row in rows.values()) for name in ("tokens", "passes", "seconds")}
+    for kind, row in rows.items():
+        cells = {"draft": "auto", "prompt": kind, "tokens": row["tokens"], "passes": row["passes"]}
         yield cells | {"tokens/s": row["tokens"] / row["seconds"], "speed": row["tokens"] / row["seconds"] / rate}
 
 

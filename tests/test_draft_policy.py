@@ -52,6 +52,8 @@ def test_costs_and_rates_follow_what_is_measured():
     passes = [(4, 0.84), (12, 0.92), (8, 9.0), (20, 1.0)]
     costs = with_timings(Costs.expected(plain=5.0, draft=1.0), [0.02, 3.0, 0.03], passes)
     assert costs == pytest.approx(Costs(plain=0.84, draft=0.03, verify=0.84, per_token=0.01))
+    assert with_timings(PCIE, [], [(0, 30.0)]) == PCIE
+    assert not should_draft(with_timings(PCIE, [], [(0, 5.0)]), 0.88)
     rates = Acceptance({"kind": 0.9})
     for _ in range(40):
         rates.add("kind", is_right=False)
