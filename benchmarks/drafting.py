@@ -195,8 +195,8 @@ def failing_drafts() -> Iterator[Row]:
         passes[f"passes of {draft}"] = cache.stats().passes
 
     timings = interleave({str(draft): functools.partial(generate, draft) for draft in (False, "auto")}, 3)
-    slower = 100 * (timings["auto"].median / timings["False"].median - 1)
-    yield scaled(timings, 1e3 / _NEW_TOKENS) | {"slower, %": slower} | passes
+    median, best, _ = (100 * (ours / plain - 1) for ours, plain in zip(timings["auto"], timings["False"], strict=True))
+    yield scaled(timings, 1e3 / _NEW_TOKENS) | {"slower, %": median, "of the best runs, %": best} | passes
 
 
 def fast_disk() -> Iterator[Row]:

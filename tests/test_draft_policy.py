@@ -11,6 +11,7 @@ from kvoffload.generation.draft_policy import (
     lost_after,
     next_source,
     should_draft,
+    should_try,
     time_per_token,
     with_timings,
 )
@@ -26,6 +27,13 @@ PAGE_CACHE = Costs(plain=0.04, draft=0.03, verify=0.05, per_token=0.001)
 )
 def test_auto_drafts_only_where_it_pays(costs, acceptance, drafts):
     assert should_draft(costs, acceptance) is drafts
+
+
+def test_a_trial_may_risk_only_a_small_part_of_the_answer():
+    assert should_try(Costs.expected(0.7, 0.025), 0.9, num_left=16)
+    many_runs = Costs.expected(0.05, 0.002, cpu_runs=128)
+    assert not should_try(many_runs, 0.9, num_left=200)
+    assert should_try(many_runs, 0.9, num_left=2000)
 
 
 def test_the_time_of_a_token_is_that_of_the_best_length():

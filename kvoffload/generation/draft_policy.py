@@ -11,6 +11,10 @@ _WORTHWHILE = 0.85
 _MOST_LOST, _MOST_CREDIT = 3.0, 16.0
 # A first pass that takes this many plain steps has compiled a kernel.
 _HICCUP = 8.0
+# Choosing a working set from one run of KV, on two Zen 5 cores.
+_SECONDS_TO_CHOOSE = 1.4e-3
+# It takes this many passes to see that drafts fail, which may cost this share of the answer's time.
+_TRIAL_PASSES, _MOST_RISKED = 3, 0.04
 _PRIOR_TRIALS = 4.0
 _KEPT_EACH_PASS = 0.95
 
@@ -28,9 +32,9 @@ class Costs(NamedTuple):
     """What each further token adds to that pass."""
 
     @classmethod
-    def expected(cls, plain: float, draft: float) -> "Costs":
-        """Before any verifying pass has been timed."""
-        return cls(plain, draft, 1.15 * plain, plain / 100)
+    def expected(cls, plain: float, draft: float, cpu_runs: int = 0) -> "Costs":
+        """In seconds, before any verifying pass has been timed. A model on the CPU reads its KV in `cpu_runs` runs."""
+        return cls(plain, draft, max(1.15 * plain, plain + cpu_runs * _SECONDS_TO_CHOOSE), plain / 100)
 
 
 FORCED = Costs(plain=1.0, draft=1 / 120, verify=1.0, per_token=1 / 1000)
@@ -54,8 +58,14 @@ def time_per_token(costs: Costs, acceptance: float) -> float:
 
 
 def should_draft(costs: Costs, acceptance: float, lost: float = 0.0) -> bool:
-    """The decision of `draft="auto"`. `lost` is the balance that `lost_after` keeps."""
+    """Whether `draft="auto"` should go on. `lost` is the balance that `lost_after` keeps."""
     return lost < _MOST_LOST * costs.plain and time_per_token(costs, acceptance) < _WORTHWHILE * costs.plain
+
+
+def should_try(costs: Costs, acceptance: float, num_left: int) -> bool:
+    """Whether `draft="auto"` should begin, with at most `num_left` tokens to come."""
+    is_cheap = _TRIAL_PASSES * (costs.verify - costs.plain) <= _MOST_RISKED * num_left * costs.plain
+    return is_cheap and should_draft(costs, acceptance)
 
 
 def lost_after(lost: float, costs: Costs, seconds: float, tokens: int) -> float:

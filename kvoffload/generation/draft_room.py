@@ -11,7 +11,9 @@ from kvoffload.generation.draft_policy import MAX_DRAFT
 from kvoffload.hf.cache import BlockCache
 from kvoffload.records import Tier
 from kvoffload.store import lending
+from kvoffload.store.pool import CPU
 from kvoffload.store.store import Store
+from kvoffload.transfer.read_ahead import NUM_SLOTS
 
 # Of a layer's share. The rest is for new tokens on their way to the next tier.
 _LENT_PART = 0.88
@@ -73,6 +75,11 @@ class DraftRoom:
         """For one draft step that sees only its own token, which moves no KV."""
         self._record(1)
         self.working_sets = {store.index: WorkingSet(store, 0, 1) for store in self._stores()}
+
+    def num_cpu_runs(self) -> int:
+        """In about how many runs a pass reads the offloaded KV of the layers that the CPU computes."""
+        size = sum(offloaded_bytes(store) for store in self._sequence.stores if store.device == CPU)
+        return size and size * NUM_SLOTS // self._sequence.ledger.shares.staging.get(CPU, size)
 
     def settle(self) -> None:
         assert self.length is not None

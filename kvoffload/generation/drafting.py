@@ -178,8 +178,8 @@ class Drafter:
         self._room.open_for_timing()
         draft = _timed(self._run, {}, Kind.DRAFT, forward, _following(arguments, arguments["input_ids"], 1, 1))[1]
         self._room.close()
-        self._costs = Costs.expected(plain, draft)
-        self._is_promising = draft_policy.should_draft(self._costs, PRIORS[Source.MODEL])
+        self._costs = Costs.expected(plain, draft, self._room.num_cpu_runs())
+        self._is_promising = draft_policy.should_try(self._costs, PRIORS[Source.MODEL], self._num_left)
         self._next_look = len(self._given) + 1 if self._is_promising else 16 * len(self._given)
         return output
 
