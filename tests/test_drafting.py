@@ -286,7 +286,8 @@ def test_ctrl_c_anywhere_leaves_no_unverified_token(tmp_path, family):
         cache, events = origin.fork(), []
 
         def profile(frame, event, argument):
-            if event in ("call", "return") and frame.f_back.f_code.co_filename.endswith(files):
+            is_seen = event in ("call", "return") and frame.f_code.co_name not in ("__init__", "__del__")
+            if is_seen and frame.f_back.f_code.co_filename.endswith(files):
                 events.append((frame.f_back.f_code, frame.f_back.f_lineno, event))
                 if len(events) == at:
                     raise KeyboardInterrupt

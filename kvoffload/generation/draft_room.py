@@ -43,8 +43,8 @@ class DraftRoom:
         allowed = {store: int(ledger.shares.room(store).share * _LENT_PART) for store in stores}
         # Recurrent layers keep their state after each drafted token, which the layers with KV make room for.
         state = Counter[torch.device]()
-        for sizes in ledger.shares.other_state().values():
-            state.update(sizes)
+        for of_layer in ledger.shares.other_state().values():
+            state.update(of_layer)
         on_device = Counter(store.device for store in stores)
         history = {store: -(-state[store.device] // on_device[store.device]) for store in stores}
         # A draft takes two slots a token, for itself and the one before, and may have half of the room.

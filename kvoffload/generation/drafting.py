@@ -112,6 +112,7 @@ class Drafter:
         self.call: _Call | None = None
         self._given: list[Tensor] = []
         self._next_look = 1
+        self._output: Any = None
         self._plain_times: list[float] = []
         self._room = DraftRoom(cache)
         self._costs = draft_policy.FORCED
