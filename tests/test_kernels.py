@@ -96,7 +96,9 @@ def test_a_length_on_the_device(gpu, dtype):
         buffer[: length - 1] = records[:-1]
         counter = torch.tensor([length - 1], dtype=torch.int32).cuda()
         states = records[-1:].permute(1, 2, 0, 3).cuda().chunk(2, dim=3)
-        output = counted.append_and_attend(buffer.cuda(), counter, query.cuda(), *states, on_gpu(padding), SCALE, True)
+        output = counted.append_and_attend(
+            buffer.cuda(), counter, query.cuda(), *states, on_gpu(padding), SCALE, True, False
+        )
         assert (output.shape, output.dtype) == ((2, 1, HEADS * group, WIDTH), dtype)
         assert_attends(output, query, records, padding)
 
@@ -106,7 +108,7 @@ def test_a_length_on_the_device(gpu, dtype):
 def test_one_resident_piece_takes_one_kernel(gpus, dtype, padded):
     query, records, padding = operands(dtype, 301, padded=padded)
     layout = Layout(HEADS, WIDTH, WIDTH, dtype, dtype)
-    output = attend_resident(query.cuda(), records.cuda(), layout, SCALE, on_gpu(padding))
+    output = attend_resident(query.cuda(), *layout.split(records.cuda()), SCALE, on_gpu(padding))
     assert output.shape == (2, 1, 6, WIDTH)
     assert output.is_contiguous()
     assert_attends(output, query, records, padding)

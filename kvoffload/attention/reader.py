@@ -92,7 +92,8 @@ class Reader:
             if is_resident and is_plain and length == len(pieces) == 1 and choice is None:
                 padding = None if padding is None else padding[:, piece.start : piece.end]
                 layout = store.layout if scoring.lens is None else scoring.lens.layout
-                if (direct := attend_resident(query, piece.records, layout, scoring.scale, padding)) is not None:
+                keys, values = layout.halves(piece.records.permute(1, 2, 0, 3))
+                if (direct := attend_resident(query, keys, values, scoring.scale, padding)) is not None:
                     return direct
             output, lse = self._on_device(store, pieces, query, position, scoring, decodes, choice)
         if scoring.sinks is not None:

@@ -23,8 +23,9 @@ from device_maps import compat, footprint
 from device_maps.errors import KVOffloadError, UnsupportedModelError
 from kvoffload.attention.reader import Reader
 from kvoffload.attention.route import Decode
-from kvoffload.cache.sequence import PassEnded, Sequence
+from kvoffload.cache.sequence import Kind, PassEnded, Sequence, Step
 from kvoffload.hf import families, interfaces
+from kvoffload.hf.direct import direct_stand_ins
 from kvoffload.hf.layer import BlockLayer, CrossLayer, Shared
 from kvoffload.hf.mask import mask_sizes
 from kvoffload.hf.model import ModelView
@@ -47,6 +48,7 @@ from kvoffload.transfer.link import is_capturing
 
 # Exact types are replaced: a subclass adds behaviour that we would lose.
 _ATTENTION = (DynamicLayer, DynamicSlidingWindowLayer)
+_PLAIN_DECODING = Step(Kind.DECODE)[:4]
 _HYBRID = (LinearAttentionAndFullAttentionLayer, LinearAttentionAndSlidingWindowAttentionLayer)
 
 
@@ -166,8 +168,16 @@ class BlockCache(compat.UsersCache, Cache):
         if type(layer) is BlockLayer or type(layer) is HybridLayer or type(layer) is SparseLayer:
             if torch.compiler.is_compiling() or (key_states.is_cuda and is_capturing(key_states.device)):
                 return stand_ins(layer, key_states, value_states, None)
+            step = self.sequence.step
+            is_plain = step is not None and step[:4] == _PLAIN_DECODING and type(layer) is not SparseLayer
+            if (
+                is_plain
+                and self.options.capacity is None
+                and (states := direct_stand_ins(layer, key_states, value_states))
+            ):
+                return states
             # Attention modules pass `kwargs`, which tells them from a user when a part of a model is called alone.
-            if ((step := self.sequence.step) is not None or "kwargs" in kwargs) and key_states.shape[2]:
+            if (step is not None or "kwargs" in kwargs) and key_states.shape[2]:
                 pieces = layer.append(key_states, value_states)
                 if step is not None and step.only_fills and self._is_filled_by(layer):
                     raise PassEnded

@@ -17,12 +17,13 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from device_maps.errors import KVOffloadError
 from kvoffload.attention.device import Scoring
 from kvoffload.hf.deferred import Deferred, real
+from kvoffload.hf.direct import DirectUpdate
 from kvoffload.hf.mask import DeferredMask, mask_or_stand_in
 from kvoffload.hf.sparse import SparseLayer
 from kvoffload.hf.states import Update, untouched_update
-from kvoffload.records import Piece
 
-_KNOWN = ("sdpa", "eager", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
+_FUSED = ("sdpa", "flash_attention_2", "flash_attention_3", "flash_attention_4")
+_KNOWN = (*_FUSED, "eager", "flex_attention")
 # Tensors that a model passes to every attention function, though none of the known ones scores with them.
 _BYSTANDERS = ("position_ids", "cache_position", "token_type_ids", "mm_token_type_ids", "labels", "s_aux")
 _SHORT_PROMPT = 128
@@ -45,37 +46,36 @@ def _get_interface(attn_implementation: str, default: Callable[..., Any]) -> Cal
 def _attention(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The arguments are `module, query, key, value, attention_mask`, the last of them often by keyword."""
     if 4 <= len(args) <= 5 and (update := untouched_update(args[2], args[3])) is not None:
-        module, query, pieces = args[0], args[1], update.pieces
+        module, query, end = args[0], args[1], update.end
         mask = args[4] if len(args) == 5 else kwargs.get("attention_mask")
+        is_direct = type(update) is DirectUpdate and name in _FUSED
+        if is_direct and (output := update.attend_directly(module, query, mask, kwargs)) is not None:  # type: ignore[attr-defined]
+            return output, None
         plain = mask if isinstance(mask, DeferredMask) and mask.is_plain else None
-        if pieces is not None and not torch.compiler.is_compiling():
-            _check_belongs(update, pieces[-1].end, module, plain)
+        if end is not None and not torch.compiler.is_compiling():
+            _check_belongs(update, end, module, plain)
         scoring, output = _scoring(name, update, module, query, plain, kwargs), None
         # A model builds its mask from the indices, which flash attention gets alone.
         if scoring is not None and (
             scoring.indices is not None
             or (plain is not None and (plain.window, plain.num_queries) == (scoring.window, query.shape[2]))
         ):
-            if pieces is None:
+            if end is None:
                 output = update.attend_in_graph(query, scoring)
             # A short prompt has no KV but its own, and on a CPU the model's attention is then the quickest.
-            elif query.is_cpu and query.shape[2] > 1 and type(update) is Update and _is_short_prompt(update, pieces):
+            elif type(update) is Update and query.is_cpu and 1 < update.keys.shape[2] == end <= _SHORT_PROMPT:
                 args = (module, query, update.keys, update.values, *args[4:])
             else:
                 output = update.attend(query, scoring)
-        elif scoring is not None and pieces is None and _suits_sdpa(mask, scoring):
+        elif scoring is not None and end is None and _suits_sdpa(mask, scoring):
             output = update.attend_in_graph(query, scoring, mask)  # The caller's own mask, without a graph break.
         if output is not None:
             return output, None
-        if pieces is None and len(args) == 5 and isinstance(mask, Tensor) and isinstance(update.layer, SparseLayer):
+        if end is None and len(args) == 5 and isinstance(mask, Tensor) and isinstance(update.layer, SparseLayer):
             args = (*args[:4], mask[..., : update.whole()[0].shape[2]])  # It was built for the whole capacity.
     elif not any(isinstance(argument, Deferred) for argument in (*args[2:], *kwargs.values())):
         return original(*args, **kwargs)
     return original(*map(_resolved, args), **{key: _resolved(value) for key, value in kwargs.items()})
-
-
-def _is_short_prompt(update: Update, pieces: list[Piece]) -> bool:
-    return update.keys.shape[2] == pieces[-1].end <= _SHORT_PROMPT
 
 
 def _resolved(argument: object) -> object:
@@ -83,14 +83,15 @@ def _resolved(argument: object) -> object:
 
 
 def _check_belongs(update: Update, end: int, module: nn.Module, mask: DeferredMask | None) -> None:
-    layer, count = update.layer, update.keys.shape[2]
+    layer = update.layer
     if layer.sequence.step is None:  # Our model's passes are declared, so this may be another's.
         try:
             layer.view.check_owns(module)
         except KVOffloadError:
-            layer.sequence.rewind(end - count)
+            layer.sequence.rewind(end - update.keys.shape[2])
             raise
     if mask is not None and mask.end != end:
+        count = update.keys.shape[2]
         raise layer.out_of_step(end - count, int(mask.end) - count)
 
 

@@ -24,7 +24,7 @@ def install(decoder: nn.Module, wrapped: Wrappers) -> None:
 
 def _defer(module: nn.Module, expand: Expand, /, *args: Any, **kwargs: Any) -> Any:
     source = untouched_update(*args) if len(args) == 2 and not kwargs else None
-    if source is None or type(source) is not Update or source.keys.shape[1] != 1:
+    if source is None or isinstance(source, Expanded) or source.keys.shape[1] != 1:
         return expand(*args, **kwargs)
     update = Expanded(source, module, expand)
     return DeferredStates(update, False), DeferredStates(update, True)

@@ -53,7 +53,7 @@ class BlockLayer(CacheLayerMixin):
         """The records that the last step with repeated tokens computed for them."""
         self.findings = Findings()
         self._last_pieces: list[Piece] = []
-        self._loans: dict[int, Loan] = {}
+        self.loans: dict[int, Loan] = {}
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """For KV that comes from outside a forward pass. The cache's own `update` takes that of the model."""
@@ -62,7 +62,7 @@ class BlockLayer(CacheLayerMixin):
     def append(self, keys: Tensor, values: Tensor, *, is_traced: bool = False) -> list[Piece]:
         """Stores new tokens, and returns all that their queries see."""
         sequence, store, step = self.sequence, self.store, self.sequence.step
-        if self._loans:
+        if self.loans:
             self.store_edits()
         store.catch_up()
         if step is None and not is_traced:
@@ -218,30 +218,30 @@ class BlockLayer(CacheLayerMixin):
 
     def store_edits(self, *, ends_loans: bool = True) -> None:
         """Stores what the user has written into `keys` or `values`. Later writes count only unless it `ends_loans`."""
-        if not self._loans:
+        if not self.loans:
             return
-        edits = {half: edited for half, loan in self._loans.items() if (edited := loan.edited()) is not None}
-        lent = {half: states for half, loan in self._loans.items() if (states := loan.lent()) is not None}
-        self._loans = {} if ends_loans else {half: Loan(states) for half, states in lent.items()}
+        edits = {half: edited for half, loan in self.loans.items() if (edited := loan.edited()) is not None}
+        lent = {half: states for half, loan in self.loans.items() if (states := loan.lent()) is not None}
+        self.loans = {} if ends_loans else {half: Loan(states) for half, states in lent.items()}
         if edits:
             keys, values = (edits[half] if half in edits else self._held(half) for half in (0, 1))
             self._transcript.note_handmade(0)
             self.sequence.rewrite(self.store, self.store.layout.pack(keys, values))
 
     def forget_loans(self) -> None:
-        self._loans, self._last_pieces = {}, []
+        self.loans, self._last_pieces = {}, []
 
     @torch.compiler.disable
     def _lend(self, half: int) -> Tensor | None:
         self.store_edits(ends_loans=False)
         if not self.get_seq_length():
             return None
-        if half in self._loans and (lent := self._loans[half].lent()) is not None:
+        if half in self.loans and (lent := self.loans[half].lent()) is not None:
             return lent
         with torch.inference_mode(False):  # An inference tensor does not count its writes.
             # A fixed store is never shared or offloaded, and a graph that replays on it must see an edit at once.
             states = self._held(half, may_share=isinstance(self.store, FixedStore))
-        self._loans[half] = Loan(states)
+        self.loans[half] = Loan(states)
         return states
 
     def _assign(self, half: int, states: Tensor) -> None:

@@ -64,6 +64,10 @@ class DeferredMask(Deferred):
         self.window: int | None = arguments.get("local_size")
         self.is_chunked = self.window is not None and self.window == _chunk_size(arguments)
         self.padding: Tensor | None = arguments.get("attention_mask")
+        self.decodes_at: int | None = None
+        """The length after the step, if that is of one query which sees all tokens but padding."""
+        if plain and self.window is None and isinstance(arguments["kv_length"], KVLength) and self.num_queries == 1:
+            self.decodes_at = self.end
         self.built: dict[bool, Any] = {}
         self.moved: dict[torch.device, DeferredMask] = {}
 

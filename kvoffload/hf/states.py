@@ -21,6 +21,8 @@ class Update:
         self.keys, self.values = keys, values
         self.pieces = pieces
         self.is_appended = pieces is not None
+        self.end = pieces[-1].end if pieces else None
+        """The layer's length, unless the step is traced."""
         self.tensors: tuple[Tensor, Tensor] | None = None
 
     def like(self, is_values: bool) -> Tensor:

@@ -27,6 +27,8 @@ class Segment:
     on_disk: Written | None = None
     readers: dict[int, int] = field(default_factory=dict)
     """How far each segment on this buffer reads, by its `id`. They all hold this one dict."""
+    by_head: tuple[Tensor, Tensor, Tensor] | None = None
+    """The buffer, its keys and its values as `[rows, kv_heads, capacity, width]`, once decoding has needed them."""
 
     def __post_init__(self) -> None:
         self.readers[id(self)] = self.end

@@ -153,6 +153,27 @@ class Store:
         self.extend(pieces[-1].between(kept, position + count))
         return pieces
 
+    def append_directly(self, keys: Tensor, values: Tensor) -> Segment | None:
+        """`append` for one token, if all tokens are in one resident buffer that has room and no other reader."""
+        if len(self.segments) != 1 or self.window is not None or type(self) is not Store:
+            return None
+        tail, (heads, key_width, value_width, key_dtype, value_dtype, _) = self.segments[0], self.layout
+        if tail.start or tail.rows or len(tail.readers) > 1 or tail.tier is not Tier.DEVICE:
+            return None
+        rows, end = self.batch_size, tail.end
+        given = keys.shape, values.shape, keys.dtype, values.dtype, keys.device
+        if given != ((rows, heads, 1, key_width), (rows, heads, 1, value_width), key_dtype, value_dtype, self.device):
+            return None
+        if end == tail.buffer.shape[0]:
+            return None
+        if tail.by_head is None:
+            with torch.inference_mode(False):  # Views that were made in it could not be written outside it.
+                whole = tail.buffer.permute(1, 2, 0, 3)
+                tail.by_head = whole, *self.layout.halves(whole)
+        torch.cat((keys, values), 3, out=tail.by_head[0].narrow(2, end, 1))
+        tail.end = self.length = end + 1
+        return tail
+
     def append_rows(self, keys: Tensor, values: Tensor, rows: slice) -> list[Piece]:
         """One token for some rows. The first rows make its slot for all, and the others must follow in order."""
         if rows.start:
