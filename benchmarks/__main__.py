@@ -33,7 +33,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of: {', '.join(suites)}")
     parser.add_argument("--json", type=Path, default=Path("results/benchmarks.json"))
-    parser.add_argument("--plot", type=Path, help="where to draw the `context` suite")
+    parser.add_argument("--plot", type=Path, help="where to draw the `memory` and `context` suites")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(suites):
         parser.error(f"no such suite: {', '.join(unknown)}")

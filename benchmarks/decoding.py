@@ -6,7 +6,6 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity, profile, record_function
 
 from benchmarks.timing import interleave, scaled, speedup
 from benchmarks.workloads import LOGITS, OURS, PEERS, SHAPES, Row, disagreement, fill, llama, prompt, smollm2
@@ -41,14 +40,13 @@ def compare(decoders: dict[str, Decoder], steps: int, repeats: int) -> Row:
     return row | {"error": max((disagreement(other, first) for other in others), default=None)}
 
 
-def measure(model: Any, tokens: int, batch_size: int = 1, *, steps: int, repeats: int, memory: bool = False) -> Row:
+def measure(model: Any, tokens: int, batch_size: int = 1, *, steps: int, repeats: int) -> Row:
     makers = {
         name: partial(Decoder, model, partial(make, model, tokens + steps), tokens, batch_size, steps)
         for name, make in (PEERS | OURS).items()
     }
     row = compare({name: make() for name, make in makers.items()}, steps, repeats)
     row |= {f"vs {name}": speedup(row, "OffloadedCache", name) for name in PEERS}
-    row |= {f"{name} MiB": _peak_bytes(make) / 2**20 for name, make in makers.items() if memory}
     return {"tokens": tokens, "batch": batch_size, **row}
 
 
@@ -64,7 +62,7 @@ def by_context() -> Iterator[Row]:
     """Decoding Llama-3.1-8B's attention shape in four thin layers, bf16, ms a token"""
     model = llama()
     for tokens in (8192, 16_384, 32_768, 65_536, 81_920):
-        yield measure(model, tokens, steps=8 if tokens < 10_000 else 3, repeats=3, memory=True)
+        yield measure(model, tokens, steps=8 if tokens < 10_000 else 3, repeats=3)
 
 
 def by_shape() -> Iterator[Row]:
@@ -73,17 +71,3 @@ def by_shape() -> Iterator[Row]:
         model = llama(group=group, width=width, kv_heads=4, dtype=getattr(torch, dtype), num_hidden_layers=2)
         row = measure(model, tokens, batch_size, steps=6, repeats=15 if tokens * batch_size < 100 else 3)
         yield {"dtype": dtype, "group": group, "width": width, **row}
-
-
-def _peak_bytes(make: Callable[[], Decoder]) -> int:
-    """The most that torch holds during a call, cache included. The profiler must see the cache being made."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        decoder = make()
-        decoder.cache.get_seq_length()
-        with record_function("decoding"):
-            decoder()
-    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    start = next(index for index, event in enumerate(events) if event.name() == "decoding")
-    peak = max(itertools.islice(itertools.accumulate(event.nbytes() for event in events), start, None))
-    # At these lengths our KV is mapped, which the profiler does not see.
-    return peak + (decoder.cache.stats().device_bytes["cpu"] if hasattr(decoder.cache, "stats") else 0)

@@ -1,25 +1,31 @@
-"""Speed and memory against the length of the context."""
+"""Device memory and speed against the length of the context."""
 
 import json
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-_STYLES = {"OffloadedCache": "o-", "StaticCache": "s--", "DynamicCache": "x:"}
+from benchmarks.memory import BUDGET
+
+_LINES = {
+    "OffloadedCache": {"label": "kvoffload", "color": "C0", "marker": "o"},
+    "DynamicCache": {"label": "DynamicCache", "color": "C3", "marker": "x", "linestyle": ":"},
+    "StaticCache": {"label": "StaticCache", "color": "C1", "marker": "s", "linestyle": "--"},
+    "offloaded": {"label": "DynamicCache, offloading", "color": "C2", "marker": "^", "linestyle": "--"},
+}
 
 
 def draw(results: Path, path: Path) -> None:
-    result = json.loads(results.read_text())["context"]
-    rows = result["rows"]
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    speed, memory = figure.subplots(1, 2)
-    for name, style in _STYLES.items():
-        ran = [row for row in rows if isinstance(row[name], list)]
-        tokens = [row["tokens"] / 1024 for row in ran]
-        speed.plot(tokens, [1e3 / row[name][0] for row in ran], style, label=name)
-        memory.plot(tokens, [row[f"{name} MiB"] for row in ran], style, label=name)
-    speed.set(xlabel="Context (K tokens)", ylabel="Tokens/s", yscale="log")
-    memory.set(xlabel="Context (K tokens)", ylabel="Peak memory of decoding (MiB)")
-    speed.legend()
-    figure.suptitle(f"Llama-3.1-8B's attention in four thin layers, bf16, {result['machine']['threads']} CPU threads")
+    suites, figure = json.loads(results.read_text()), Figure(figsize=(9, 3.4), layout="constrained")
+    memory, speed = figure.subplots(1, 2)
+    for axes, suite, value in [(memory, "memory", lambda mib: mib / 1024), (speed, "context", lambda ms: 1e3 / ms[0])]:
+        for name, style in _LINES.items():
+            if rows := [row for row in suites[suite]["rows"] if isinstance(row.get(name), list | float)]:
+                axes.plot([row["tokens"] / 1024 for row in rows], [value(row[name]) for row in rows], **style)
+        axes.set_xlabel("Context (K tokens)")
+        axes.legend()
+    threads = suites["context"]["machine"]["threads"]
+    memory.set(title=f"GPU memory under a {BUDGET} budget (simulated)", ylabel="Peak beside the weights (GiB)")
+    speed.set(title=f"Speed on {threads} CPU cores, four thin layers (measured)", ylabel="Tokens/s", yscale="log")
+    figure.suptitle("Decoding with Llama-3.1-8B's attention shape, bf16")
     figure.savefig(path, dpi=110)

@@ -24,7 +24,7 @@ def first_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny_model(num_hidden_layers=2).save_pretrained("model")
     tiny_tokenizer().save_pretrained("model")
-    Path("document.txt").write_text("The keeper counted the boats. " * 5)
+    Path("README.md").write_text("The keeper counted the boats. " * 5)
     return blocks(PAGES[0])[0].replace("HuggingFaceTB/SmolLM2-135M-Instruct", "model")
 
 
