@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-import kvoffload
 from benchmarks.decoding import Decoder, compare
 from benchmarks.timing import speedup
 from benchmarks.workloads import OURS, PEERS, MakeCache, Row, fill, prompt
@@ -86,11 +85,14 @@ def on_a_simulated_gpu() -> Iterator[Row]:
     """Memory and traffic on the tests' simulated GPU, at the same shapes. Nothing here is a measurement of a GPU"""
     from tests.simulator import Machine
 
-    for tokens in (4096, 40_960):
+    for tokens in (3072, 30_720):
         with Machine(num_gpus=1, compute=False):
             model = _latent_model().cuda()
-            ids, weights = prompt(model, tokens)["input_ids"], torch.cuda.memory_allocated()
-            kvoffload.generate(model, ids, max_new_tokens=3, budget="4MiB", prefill_chunk_size=1024)
+            ids, weights = prompt(model, 1026)["input_ids"], torch.cuda.memory_allocated()
+            cache = fill(OffloadedCache(model, budget="4MiB"), model, tokens - 1026)
+            torch.cuda.reset_peak_memory_stats()
+            for step in ids.split([1024, 1, 1], dim=1):  # The prompt's last chunk, and decoding.
+                model(step, cache=cache, logits_to_keep=1)
             peak = (torch.cuda.max_memory_allocated() - weights) / 2**20
         yield {"family": "glm4_moe_lite", "tokens": tokens, "budget MiB": 4, "peak MiB beside weights": peak}
     for tokens in (16_384, 163_840):

@@ -24,7 +24,7 @@ from tests.models import (
 )
 from tests.simulator import Machine
 from tests.sweep.compare import BLOCK, path_of
-from tests.test_compile import graphs  # noqa: F401
+from tests.test_compile import config, graphs  # noqa: F401
 
 SELECTED = 8
 _LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 32, "qk_nope_head_dim": 16, "v_head_dim": 16}
@@ -217,3 +217,10 @@ def test_whole_graphs_decode(graphs, family, capacity):  # noqa: F811
     assert_same(run(model.generate, inputs, 14, cache=cache, disable_compile=True), expected)
     assert 1 <= len(graphs) <= 2
     assert path_of(cache) == BLOCK
+
+
+def test_stock_generate_compiles_a_sparse_model_by_itself(graphs):  # noqa: F811
+    model, inputs = small("deepseek_v32"), prompt(40, (0, 7))
+    cache = ResidentCache(model, max_cache_len=80)
+    assert_same(run(model.generate, inputs, cache=cache, compile_config=config(graphs)), run(model.generate, inputs))
+    assert len(graphs) == 1

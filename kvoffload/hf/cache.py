@@ -101,7 +101,6 @@ class BlockCache(compat.UsersCache, Cache):
                 layer.is_reread = True
         self._blocks += [layer.index.layer for layer in layers if isinstance(layer, SparseLayer) and layer.index]
         is_plain = self.sequence.state is None and not self.cross_layers and options.own_layers is None
-        is_plain = is_plain and not any(isinstance(layer, SparseLayer) for layer in layers)
         self._invites_compilation = options.capacity is not None and is_plain and compat.compiles_whole(view.model)
         interfaces.install()
 
