@@ -25,6 +25,7 @@ class DirectUpdate(Update):
     """The token is stored in `segment`, which is the layer's only one."""
 
     is_appended, tensors = True, None
+    end: int
 
     def __init__(self, layer: BlockLayer, keys: Tensor, values: Tensor, segment: Segment) -> None:
         self.layer, self.keys, self.values, self.segment, self.end = layer, keys, values, segment, segment.end
