@@ -232,3 +232,14 @@ def test_a_dropped_store_is_freed_at_once():
         assert buffer() is None
     finally:
         gc.enable()
+
+
+def test_a_prompt_that_moves_to_the_host_frees_the_gpu(machine):
+    model = on_gpus(tiny_model(num_hidden_layers=2), [0])
+    store = PrefixStore(model, budget={0: 120_000, "cpu": 1_000_000})
+    uncounted = []
+    for document in range(4):
+        kvoffload.generate(model, **to_gpu(prompt(100, seed=document)), cache=store, max_new_tokens=3)
+        uncounted.append(torch.cuda.memory_allocated() - store.stats().device_bytes["cuda:0"])
+    assert store.stats().host_bytes
+    assert uncounted[-1] < uncounted[0] + 10_000

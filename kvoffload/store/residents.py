@@ -172,7 +172,7 @@ class Residents(Generic[R]):
                         continue
                     if (held := self._held[CPU].get(id(segment.buffer))) is not None:
                         self._move(held, buffer, Tier.DEVICE, None)
-                    segment.buffer, segment.tier, segment.origin = buffer, Tier.DEVICE, None
+                    segment.move_to(buffer, Tier.DEVICE, None)
             shares.forget()
 
     def demote_for_all(self, segment: Segment) -> None:
@@ -182,7 +182,7 @@ class Residents(Generic[R]):
             if (held := self._held[segment.buffer.device].get(id(segment.buffer))) is not None:
                 buffer, origin = tiers.downloaded(self.running, held.tensor)
                 self._move(held, buffer, Tier.HOST, origin)
-                segment.buffer, segment.tier, segment.origin = buffer, Tier.HOST, origin
+                segment.move_to(buffer, Tier.HOST, origin)
 
     def _evict_from_disk(self) -> bool:
         """Evicts the oldest resident with KV of its own in the spill file, if there is one."""
@@ -244,7 +244,7 @@ class Residents(Generic[R]):
         held.tensor, held.place = buffer, buffer.device
         self._list(held)
         for segment in filter(None, held.owners.values()):
-            segment.buffer, segment.tier, segment.origin = buffer, tier, origin
+            segment.move_to(buffer, tier, origin)
 
     def _count(self, resident: R) -> None:
         """What it held already keeps its place in the order."""

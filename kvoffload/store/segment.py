@@ -73,6 +73,10 @@ class Segment:
     def cut(self, end: int) -> None:
         self.readers[id(self)] = self.end = min(self.end, end)
 
+    def move_to(self, buffer: Tensor, tier: Tier, origin: torch.cuda.Event | None) -> None:
+        """`buffer` is a copy of the present one, which no view may keep alive."""
+        self.buffer, self.tier, self.origin, self.by_head = buffer, tier, origin, None
+
     def share(self) -> "Segment":
         self.readers[id(self)] = self.end
         return replace(self)
