@@ -394,3 +394,18 @@ def test_new_ids_with_a_mask_that_hides_cached_tokens_go_on_as_stock_does(way):
     new["attention_mask"][:, 20:30] = 0
     model(**DOCUMENT, cache=(cache := ResidentCache(model)))
     assert_same(run(way(model), new, cache=cache), run(model.generate, new, cache=model(**DOCUMENT).cache))
+
+
+@torch.inference_mode()
+def test_a_hook_that_writes_in_place_in_inference_mode():
+    def shift(layer, args, hidden):
+        hidden[:, 20:25] += 1.0
+
+    model = tiny_model()
+    cache, layer = ResidentCache(model), model.model.layers[0]
+    layer.register_forward_hook(lambda *_: None)
+    with layer.register_forward_hook(lambda *values: shift(*values) if values[2].shape[1] > 25 else None):
+        run(offloading(model), DOCUMENT, 1, cache=cache)
+    for is_reused in (False, True):
+        assert_same(run(offloading(model), LONGER, 2, cache=cache), run(model.generate, LONGER, 2))
+        assert bool(cache.stats().reused_tokens) == is_reused

@@ -35,10 +35,11 @@ class _Watched:
         if torch.compiler.is_compiling() or (found := self.watchers.get(threading.get_ident())) is None:
             return self.hook(module, *values)
         tensors = [each for each in compat.tree_leaves(values) if isinstance(each, Tensor)]
-        writes = _writes(tensors)
+        writes, copies = _writes(tensors), _copies(tensors)
         result = self.hook(module, *values)
         returned = (each for each in compat.tree_leaves(result) if isinstance(each, Tensor))
-        if _writes(tensors) != writes or not set(map(id, returned)) <= set(map(id, tensors)):
+        is_written = _writes(tensors) != writes or not all(torch.equal(*pair) for pair in copies)
+        if is_written or not set(map(id, returned)) <= set(map(id, tensors)):
             self.watchers[threading.get_ident()] = None
             found.add(hashlib.sha256(repr((self.place, _described(self.hook, _MAX_DEPTH))).encode()).hexdigest()[:16])
         return result
@@ -69,6 +70,11 @@ def watching_hooks(modules: Iterable[nn.Module]) -> Iterator[set[str]]:
 
 def _writes(tensors: list[Tensor]) -> list[int]:
     return [compat.times_written(tensor) for tensor in tensors if not tensor.is_inference()]
+
+
+def _copies(tensors: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """Each tensor of inference mode, where writes are not counted, with a copy of it as it is now."""
+    return [(each, each.clone()) for each in tensors if each.is_inference() and type(each) is Tensor]
 
 
 def _described(value: object, depth: int) -> object:
