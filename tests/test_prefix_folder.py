@@ -51,7 +51,7 @@ def exit_code(process):
 def test_more_documents_than_memory_holds_and_a_restart(family, tmp_path):
     model = tiny_model(family)
     one = size_of_one(model)
-    budget = {"cpu": int(2.5 * one), "disk": 8 * one}
+    budget = {"cpu": 2 * one, "disk": 8 * one}
     seen = set()
     for documents in ([0, 1, 2, 3, 0, 2], [3, 1, 0]):
         with PrefixStore(model, budget=budget, folder=tmp_path) as store:

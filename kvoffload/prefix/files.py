@@ -110,6 +110,7 @@ def load_from(cache: Saveable, file: Tensors, path: Path, digest: str, weights: 
                 sequence.state.fill({name: file.read(name) for name in state}, tokens)
             _fill(sequence, file, tokens, layers)
             cache.transcript.take(transcript)
+            sequence.ledger.expect(0)  # Checkpoints need not leave room for the spare that buffers were sized with.
             _read_checkpoints(cache.checkpoints, file)
         except BaseException:
             sequence.reset()

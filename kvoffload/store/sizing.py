@@ -8,6 +8,7 @@ from device_maps.placement import HOST_SPARE_PARTS
 # Large enough that launches are a small part of a run's time.
 SLAB_BYTES = 32 << 20
 _MOST_NEIGHBOURS = 8
+_SHORTEST_BLOCK_PARTS = 4
 
 
 class Room(NamedTuple):
@@ -34,6 +35,12 @@ class Room(NamedTuple):
     def _up_to(self, wanted: int, most: int) -> int:
         # Less than a block would be too small for a buffer of its own, so it is not left over.
         return wanted if wanted + self.block <= most else most
+
+
+def least_block(block: int, to_come: int) -> int:
+    """How short a block may be where a share has shrunk, since the alternative is to move a whole buffer on."""
+    short = -(-block // _SHORTEST_BLOCK_PARTS)
+    return min(short, to_come) if to_come > 0 else short
 
 
 def slab_tokens(needed: int, offloaded: int, certain: int, possible: int, token_bytes: int) -> int:

@@ -216,11 +216,14 @@ class Store:
         if not room.block and room.resident < spare_block:  # There is no next tier, so no waste can be afforded.
             tidying.trim(self.ledger, self, 0, slack=0)
             room = self.ledger.shares.room(self)
-        while room.block and room.resident < (0 if spare_block else -room.block):
+        end = self.segments[-1].end if self.segments else self.length
+        to_come = self.ledger.expected_length - end
+        while room.block and room.resident + room.block < spare_block * sizing.least_block(room.block, to_come):
             if not tiers.demote_newest(self.ledger, self, room.block):
-                break
+                return room
             room = self.ledger.shares.room(self)
-        return room
+        is_short = spare_block and room.block and room.resident < 0
+        return room._replace(resident=0, block=room.block + room.resident) if is_short else room
 
     def tidy(self) -> None:
         """Gives back the room that is not going to be used, and merges small segments."""
