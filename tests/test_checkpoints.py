@@ -139,3 +139,31 @@ def test_an_interrupted_answer_keeps_the_prompt_but_a_loop_is_not_rewound_unaske
     with pytest.raises(KVOffloadError, match="interrupted"):
         model(prompt(1)["input_ids"], cache=cache)
     assert reused(model, followed_by(question(1), prompt(4)), cache) == 312
+
+
+def test_an_interrupt_before_any_checkpoint_costs_only_the_prompt():
+    model, inputs = tiny_model("qwen3_5_text"), prompt(10)
+    cache = OffloadedCache(model)
+    interrupt(model, after_passes=2)
+    with pytest.raises(KeyboardInterrupt):
+        run(offloading(model), inputs, cache=cache)
+    assert reused(model, inputs, cache) == 0
+
+
+@pytest.mark.parametrize("budget", range(440_000, 500_001, 12_000))
+def test_checkpoints_do_not_push_kv_that_fits_to_the_disk(budget, tmp_path):
+    model = tiny_model("gemma3_text")
+    cache = OffloadedCache(model, budget=budget, offload_folder=tmp_path)
+    reused(model, prompt(420), cache)
+    assert cache.stats().device_bytes["cpu"] <= budget
+    assert cache.stats().disk_bytes <= sum(each.contents.nbytes for each in cache.checkpoints.held)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "falcon_h1"])
+def test_state_that_was_made_in_inference_mode_goes_on_outside_it(family):
+    model, inputs = tiny_model(family), prompt(40)
+    cache = OffloadedCache(model)
+    for turn, is_inside in enumerate([True, False, True, False]):
+        with torch.inference_mode(is_inside):
+            assert reused(model, inputs, cache, new_tokens=1) == (30 + 10 * turn if turn else 0)
+        inputs = followed_by(inputs, prompt(10, seed=turn))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from device_maps.errors import KVOffloadError, over_capacity
@@ -115,6 +116,7 @@ class Sequence:
         self._status = Status.READY
         self._lock = threading.RLock()
         self._kept = 0  # The length that a failed pass goes back to.
+        self._has_seen_inference_mode = False
 
     @property
     def length(self) -> int:
@@ -149,6 +151,8 @@ class Sequence:
             if outer is None:
                 self.ledger.check_process()
                 self._kept = self.length
+                if self._has_seen_inference_mode and not torch.is_inference_mode_enabled():
+                    self._leave_inference_mode()
             self.step = step
             try:
                 try:
@@ -314,6 +318,14 @@ class Sequence:
     def _acquire(self) -> None:
         if not self._lock.acquire(blocking=False):
             raise KVOffloadError("This cache is in use by another thread. Give each thread its own cache or a fork().")
+        if self.state and torch.is_inference_mode_enabled():
+            self._has_seen_inference_mode = True
+
+    def _leave_inference_mode(self) -> None:
+        """A model writes its state in place, which outside that mode it cannot do to tensors that were made in it."""
+        if self.state and any(tensor.is_inference() for tensor in self.state.held()):
+            self.state.restore(self.state.snapshot())
+        self._has_seen_inference_mode = False
 
     def _catch_up(self) -> None:
         for store in self.stores:

@@ -86,9 +86,11 @@ class Checkpoints:
         self._sequence.rewind(length)
 
     def recover(self) -> None:
-        """After an interrupt that the sequence could not undo, goes back to the last checkpoint."""
+        """After an interrupt that the sequence could not undo, goes back to the last checkpoint, or to the start."""
         if self.held and self._sequence.is_interrupted:
             self._restore(self.held[-1])
+        elif self._sequence.is_interrupted:
+            self._sequence.reset()
 
     def take(self, *, is_passing: bool = False) -> None:
         """Copies what the layers hold now, between two passes."""
