@@ -64,12 +64,12 @@ def generate(
         return type(owner).generate(owner, cache=cache, **arguments)
     given = _given_cache(cache, arguments.pop("past_key_values", None), budget)
     _check_arguments(pretrained, arguments)
-    streamer = arguments.get("streamer")
+    streamer, only_reads = arguments.get("streamer"), arguments.get("max_new_tokens") == 0
     if streamer is not None:
         arguments["streamer"] = held = _EndHeldBack(streamer)
     with cache_for_call(model, given, budget) as used:
         output = _generate_on(model, pretrained, used, arguments, draft)
-    if streamer is not None and held.has_ended:
+    if streamer is not None and (held.has_ended or only_reads):
         streamer.end()
     if given is not used and isinstance(output, dict) and "cache" in output:
         return type(output)(**{name: value for name, value in output.items() if name != "cache"})
