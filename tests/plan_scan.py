@@ -3,9 +3,10 @@
 Each must give a plan or one of our own refusals, within the limits below. It takes a few minutes.
 """
 
-import resource
+import re
 import sys
 import time
+from pathlib import Path
 
 from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -25,6 +26,11 @@ def outcome(config, tokens=512):
     return "plan"
 
 
+def peak_bytes():
+    """`getrusage` would count the peak of the process that started this one."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
 def main(types):
     failures = 0
     for name in types:
@@ -38,7 +44,7 @@ def main(types):
             result, is_clear = outcome(config), True
         except Exception as error:
             result, is_clear = repr(error), False
-        seconds, peak = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        seconds, peak = time.process_time() - start, peak_bytes()
         passed = is_clear and seconds < MOST_SECONDS and peak < MOST_BYTES
         failures += not passed
         print(f"{'' if passed else 'FAILED '}{name}: {seconds:.2f} s, {peak / 1e9:.2f} GB, {result}", flush=True)

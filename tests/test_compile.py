@@ -229,9 +229,11 @@ def test_the_ops_pass_opcheck():
     torch.library.opcheck(ops.length, (handle,))
     torch.library.opcheck(ops.counted_length, (store.counter,))
     # opcheck repeats a call on copies of its tensors, and a growing layer's KV is not among those.
-    torch.library.opcheck(ops.attend, (handle, *states, None, None, 0.25, None, False))
-    torch.library.opcheck(ops.attend, (handle, *states, None, None, 0.25, None, True), test_utils="test_schema")
-    torch.library.opcheck(ops.attend_counted, (store.buffer, store.counter, *states, None, 0.25, True))
+    torch.library.opcheck(ops.attend, (handle, *states, None, None, None, 0.25, None, False, False, False))
+    torch.library.opcheck(
+        ops.attend, (handle, *states, None, None, None, 0.25, None, False, True, False), test_utils="test_schema"
+    )
+    torch.library.opcheck(ops.attend_counted, (store.buffer, store.counter, *states, None, 0.25, True, False))
     assert [torch.Tag.cudagraph_unsafe in op.default.tags for op in (ops.attend, ops.attend_counted)] == [True, False]
 
 

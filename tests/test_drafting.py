@@ -3,7 +3,6 @@
 import functools
 import sys
 
-import peft
 import pytest
 import torch
 from transformers import CompileConfig, LogitsProcessorList
@@ -221,6 +220,7 @@ def test_questions_under_enable_still_share_their_document(machine):
 
 
 def test_an_adapter_embeddings_and_compiled_layers(tmp_path):
+    peft = pytest.importorskip("peft")
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["k_proj"], init_lora_weights=False)
     plain, adapted, inputs = two_layers(), peft.get_peft_model(two_layers(), config), prompt(300)
     for model, given, options in [

@@ -272,7 +272,7 @@ def test_a_soak_returns_everything_to_its_level(machine, tmp_path, record_proper
     streams = itertools.cycle([torch.cuda.Stream() for _ in range(8)])
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: next(streams))  # torch's come from a pool too.
     model = on_gpus(tiny_model(num_hidden_layers=1), [0])
-    inputs, process = to_gpu(prompt(60)), psutil.Process()
+    inputs, process, earlier = to_gpu(prompt(60)), psutil.Process(), set(threading.enumerate())
 
     def level(rounds):
         for _ in range(rounds):
@@ -283,10 +283,11 @@ def test_a_soak_returns_everything_to_its_level(machine, tmp_path, record_proper
             machine.log.clear()
         del cache, fork
         gc.collect()
-        for thread in threading.enumerate():
+        for thread in set(threading.enumerate()) - earlier:
             if thread.name.startswith("kvoffload"):
                 thread.join(10)
-        counts = torch.cuda.memory_allocated(), machine.pinned_bytes, threading.active_count(), process.num_fds()
+        num_threads = len(set(threading.enumerate()) - earlier)
+        counts = torch.cuda.memory_allocated(), machine.pinned_bytes, num_threads, process.num_fds()
         return counts, process.memory_info().rss
 
     (counts, rss), (later_counts, later_rss) = level(20), level(500)

@@ -2,7 +2,6 @@
 
 import copy
 
-import peft
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, DynamicCache
@@ -24,6 +23,7 @@ def projections(model):
 
 
 def with_adapters(model, *names):
+    peft = pytest.importorskip("peft")
     settings = peft.LoraConfig(r=4, target_modules=["kv_b_proj"], init_lora_weights=False)
     model = peft.get_peft_model(model, settings, adapter_name=names[0])
     for name in names[1:]:

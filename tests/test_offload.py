@@ -48,7 +48,8 @@ def test_logits_match_dynamic_cache(gpus, num_gpus, decode, beams, in_stream):
         actual = run(model.generate, inputs, 14, num_beams=beams, cache=cache, prefill_chunk_size=40)
     assert_same(actual, expected)
     stats = cache.stats()
-    assert stats.host_bytes > kv_bytes(expected.cache) / 2
+    assert stats.downloaded_bytes > kv_bytes(expected.cache) / 2
+    assert stats.host_bytes > kv_bytes(expected.cache) / (2 * beams)  # Beams that agree keep one copy.
     assert list(stats.device_bytes) == [f"cuda:{gpu}" for gpu in range(num_gpus)]
 
 

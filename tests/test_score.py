@@ -41,7 +41,7 @@ def test_varying_rope_and_a_vision_model():
         assert_scores(kvoffload.score(make(), ids, budget="8MB"), expected(make(), ids))
 
 
-@pytest.mark.parametrize("last", [None, 3])
+@pytest.mark.parametrize("last", [None, 8])
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_padding_on_either_side_scores_zero_and_changes_nothing_else(family, last):
     model, rows = tiny_model(family), options(3, 60)
@@ -83,6 +83,10 @@ def test_bad_arguments_are_named():
     for arguments, message in [({"last": 0}, "last"), ({"last": 24}, "to 23"), ({"attention_mask": ids.T}, "shape")]:
         with pytest.raises(ValueError, match=message):
             kvoffload.score(model, ids, **arguments)
+    with pytest.raises(ValueError, match="all padding"):
+        kvoffload.score(model, ids, attention_mask=(torch.arange(24) < 22).long()[None], last=2)
+    with kvoffload.PrefixStore(model) as store, pytest.raises(ValueError, match="cannot take a PrefixStore"):
+        model.generate(ids, cache=store)
     with pytest.raises(ValueError, match="integer tensor"):
         kvoffload.score(model, ids[0])
     with pytest.raises(kvoffload.UnsupportedModelError, match="decoder-only"):

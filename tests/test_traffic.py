@@ -82,9 +82,9 @@ def test_each_kv_byte_goes_to_the_host_once_in_pinned_dense_copies(machine, mode
     assert 7 / 8 * 329 * TOKEN_BYTES <= stats.host_bytes < 329 * TOKEN_BYTES
     assert moved(copies, "upload") == stats.uploaded_bytes
     assert all(copy.pinned and copy.dense and not copy.blocking for copy in copies)
-    # On the compute stream there are only queries, their results, scalars, and once the prompt's marks and a digest.
+    # On the compute stream there are only queries, their results, scalars, and once the ids, their marks and a digest.
     others = [x for x in machine.log if x.kind in ("upload", "download") and not x.stream.stream_id]
-    assert [copy.nbytes for copy in others if copy.nbytes > 4 * 16 * 4] == [300 * 5 * 8, 128 * 8]
+    assert [copy.nbytes for copy in others if copy.nbytes > 4 * 16 * 4] == [300 * 8, 300 * 5 * 8, 128 * 8]
 
 
 def test_prefetch_uploads_only_what_is_not_resident_and_never_syncs(machine, model):

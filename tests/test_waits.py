@@ -12,9 +12,12 @@ import torch
 import kvoffload
 from kvoffload import OffloadedCache
 from kvoffload.records import Piece
+from kvoffload.store.parked import Parked
+from kvoffload.store.pool import Pool
 from kvoffload.transfer.disk import DiskReader
 from kvoffload.transfer.host_memory import allocate_host
 from kvoffload.transfer.link import Fetch, Link
+from kvoffload.transfer.tensor_file import Entry
 from tests.models import on_gpus, prompt, tiny_model
 from tests.simulator import Machine, streams
 
@@ -76,6 +79,25 @@ def fetched(machine, tmp_path, monkeypatch):
     Fetch(torch.ones(4, device=GPU)).result()[0].sum()
 
 
+def parked(machine, tmp_path, monkeypatch):
+    state = torch.ones(64, device=GPU)
+    copy = Parked(Pool(), {"state": Entry((64,), state.dtype, [state])}, on_disk=False, gpu=GPU)
+    state.zero_()
+    next(iter(copy.entries()["state"].parts)).sum()
+
+
+def brought_back(machine, tmp_path, monkeypatch):
+    link, records = Link(GPU), allocate_host((25, 1, 1, 16), torch.float32, GPU)
+    target = torch.empty_like(records, device=GPU)
+    link.upload(records, target, link.download(torch.ones_like(records, device=GPU), records))
+
+
+def written_in_the_background(machine, tmp_path, monkeypatch):
+    model = on_gpus(tiny_model(num_hidden_layers=1), [0])
+    with kvoffload.PrefixStore(model, folder=tmp_path / "store") as store:
+        kvoffload.generate(model, prompt(40)["input_ids"].cuda(), cache=store, max_new_tokens=0)
+
+
 def through_disk(machine, tmp_path, monkeypatch):
     start = DiskReader.start
 
@@ -122,12 +144,15 @@ def timed_split(machine, tmp_path, monkeypatch):
 SCENARIOS = [
     pageable,
     fetched,
+    parked,
+    brought_back,
     resized_with_uploads_in_flight,
     prefetch,
     host,
     through_disk,
     dropped_with_uploads_in_flight,
     timed_split,
+    written_in_the_background,
 ]
 
 

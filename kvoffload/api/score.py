@@ -46,6 +46,8 @@ def score(
     if last is not None and (type(last) is not int or not 1 <= last <= most):
         raise ValueError(f"last must be from 1 to {most}, the number of tokens after the first, not {last!r}.")
     scored = slice(most + 1 - (last or most), None)
+    if last and not mask[:, scored].any(dim=1).all():  # Its sum of 0 would beat every other row's.
+        raise ValueError(f"The last {last} tokens of a row are all padding. Pad on the left, or raise `last`.")
     scores = Scores(input_ids[:, scored].long())
     generate(model, input_ids, attention_mask=mask, cache=cache, budget=budget, **only_reading(scores))
     is_scored = (mask != 0) & ((mask != 0).cumsum(dim=1) > 1)

@@ -63,6 +63,8 @@ def _open(
     model: PreTrainedModel, take: Method, /, custom_generate: object, kwargs: Any, *args: Any, **more: Any
 ) -> Any:
     cache = kwargs.get("cache")
+    if hasattr(cache, "lend"):
+        raise ValueError("Stock generate cannot take a PrefixStore. Pass it to kvoffload.generate, or use enable().")
     if isinstance(cache, BlockCache) and cache.options.remembers and _pending_in(kwargs) is None:
         cache.view.check_owns(model)
         cache.recover()

@@ -49,4 +49,5 @@ class Stats:
             "uploaded": self.uploaded_bytes,
             "downloaded": self.downloaded_bytes,
         }
-        return ", ".join([f"{self.tokens:,} tokens", *(f"{name} {format_size(size)}" for name, size in sizes.items())])
+        parts = [f"{self.tokens:,} tokens", *(f"{name} {format_size(size)}" for name, size in sizes.items())]
+        return ", ".join(parts + [f"the last call reused {self.reused_tokens:,}"] * bool(self.reused_tokens))

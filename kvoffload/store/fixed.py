@@ -78,6 +78,10 @@ class FixedStore(Store):
             self.graph_has_run = False
             self._publish_length()
 
+    def start_at(self, position: int) -> None:
+        assert not position  # It has no window.
+        self.truncate(0)
+
     def tidy(self) -> None:
         """The buffer keeps its size."""
 

@@ -18,8 +18,11 @@ from kvoffload.store.pool import CPU, Keeper
 from kvoffload.store.segment import Segment
 from kvoffload.store.sizing import Room
 
+_USE_DISK = "keep the rest on disk, with a cache's offload_folder or a store's folder"
+
 OtherState = Callable[[], dict[int, dict[torch.device, int]]]
-"""Per layer, the bytes of state that is not in a store, such as recurrent state; empty before its first use."""
+"""Per layer, the bytes of state that is not in a store, such as recurrent state; empty before its first use.
+What is set aside for an assistant has a negative index."""
 Spans = Sequence[tuple[int, int]]
 """A sequence as runs of (tokens, stored rows). A prefix that four beams share has one stored row."""
 
@@ -219,7 +222,7 @@ class Shares:
             raise self._refusal(
                 f"{tokens:,} tokens need {format_size(needed)} of KV, but the budget and free memory allow "
                 f"{format_size(min(resident_total + host, needed - for_disk))}. Raise the budget if the machine has "
-                "more, ask for fewer tokens, or pass offload_folder to keep the rest on disk."
+                f"more, ask for fewer tokens, or {_USE_DISK}."
             )
         spare = UNLIMITED if self.has_disk else max(host - for_host, 0) // max(len(layouts), 1)
         return for_disk + bool(for_disk) * len(layouts) * widest, {index: size + spare for index, size in slack.items()}
@@ -229,7 +232,7 @@ class Shares:
         return self._refusal(
             f"The KV has outgrown the {format_size(self.limit(CPU))} of host memory that the cache may "
             f"use, after {store.length:,} tokens of {format_size(token_bytes)} each. Raise the "
-            "budget for 'cpu' if the machine has more, or pass offload_folder to keep the rest on disk."
+            f"budget for 'cpu' if the machine has more, or {_USE_DISK}."
         )
 
     def state_too_large(self, device: torch.device, size: int) -> BudgetError:
@@ -268,7 +271,7 @@ class Shares:
     def _other_state(self, rows: int) -> dict[int, dict[torch.device, int]]:
         """As it will be with `rows` rows. Layers that have not run are taken to be like the largest that has."""
         state = self.other_state()
-        largest = max((sum(sizes.values()) for sizes in state.values()), default=0)
+        largest = max((sum(sizes.values()) for index, sizes in state.items() if index >= 0), default=0)
         if not largest:
             return state
         present = self.state_rows or max((store.batch_size for store in self.stores.values()), default=0) or rows or 1

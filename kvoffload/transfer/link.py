@@ -111,11 +111,6 @@ class Link:
     def slot_bytes(self) -> int:
         return self._slots[0].memory.nbytes if self._slots else 0
 
-    @property
-    def relay_bytes(self) -> int:
-        """Host memory that the link holds, which is none unless the system has refused to pin KV."""
-        return self._relay.nbytes if self._relay else 0
-
     def resize(self, slot_bytes: int) -> None:
         self._slots, self._relay = [], None
         if not slot_bytes:
