@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerBa
 
 import device_maps
 from device_maps import Plan
-from kvoffload.cli import loading, text
+from kvoffload.cli import loading, main, text
 from kvoffload.cli.options import CacheOptions, LoadOptions, ModelOptions
 from kvoffload.cli.prompts import Opening, Prompts
 from tests import commands
@@ -100,7 +101,7 @@ def test_chat_reads_the_document_once_across_turns_and_runs(command, monkeypatch
         ((*ASK, "--cache-file", "document.txt", "--overwrite"), "is the document"),
         (("--prompt", "x", "--cache-file", "document.txt"), "document.txt is not a saved cache"),
         (("--prompt", "x", "--offload-folder", "document.txt"), "document.txt"),
-        (("--prompt", "x", "--max-new-tokens", "0"), "max-new-tokens"),
+        (("--prompt", "x", "--adapter", "./lora"), "./lora: there is no such folder"),
     ],
 )
 def test_a_mistake_gets_one_clear_line_and_loses_nothing(command, tmp_path, arguments, cause):
@@ -201,6 +202,49 @@ def test_a_folder_that_is_no_model(command, tmp_path):
     status, _, err = command("generate", "--prompt", "x", model=tmp_path)
     assert status == 1
     assert str(tmp_path) in err
+
+
+@pytest.mark.parametrize("path", ["./lama", "models/small/lama", "lama/"])
+def test_a_mistyped_folder_is_called_one(command, path):
+    status, _, err = command("plan", "--tokens", "500", model=path)
+    assert status == 1
+    assert f"{path}: there is no such folder" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (("plan", "--tokens", "500", "--max-memory", "0=24,cpu=64"), "0=24 needs a unit"),
+        (("plan", "--tokens", "500", "--max-memory", "24GiB"), "--max-memory: '24GiB' must give each device"),
+        (("plan", "--tokens", "500", "--max-memory", "gpu=24GiB"), "not a device"),
+        (("plan", "--tokens", "500", "--max-memory", "0=1G,disk=lots"), "not a size"),
+        (("generate", *ASK, "--budget", "lots"), "--budget: 'lots' is not a size"),
+        (("generate", *ASK, "--chat-template-kwargs", "[]"), "JSON object"),
+        (("generate", *ASK, "--max-new-tokens", "0"), "needs --cache-file"),
+        (("chat", *ASK, "--max-new-tokens", "0", "--cache-file", "kv"), "1 or more"),
+    ],
+)
+def test_a_malformed_option_exits_with_2(command, arguments, cause):
+    status, _, err = command(*arguments)
+    assert status == 2
+    assert cause in err
+
+
+def test_plan_takes_a_whole_device_in_bytes(command):
+    plan = ("plan", "--tokens", "500", "--max-memory")
+    assert command(*plan, "0=8e9,cpu=0")[:2] == (0, command(*plan, "0=8GB,cpu=0GB")[1])
+
+
+def test_version(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["kvoffload", "--version"])
+    with pytest.raises(SystemExit) as exit:
+        main()
+    assert (exit.value.code, capsys.readouterr().out) == (0, f"kvoffload {metadata.version('kvoffload')}\n")
+
+
+def test_advice_names_the_commands_own_flag():
+    error = ValueError("/a/offload_folder is full. Keep the rest, with a cache's offload_folder or a store's folder.")
+    assert text.in_flags(error, "--folder") == "/a/offload_folder is full. Keep the rest, with --folder."
 
 
 def test_text_stays_text():

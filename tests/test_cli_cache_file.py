@@ -248,11 +248,65 @@ def test_an_adapter_of_another_model_is_refused(command, changes):
 
 def test_a_damaged_conversation_is_named_and_kept(command):
     command("chat", *ASK, *KEEP)
-    assert json.loads(Path("kv.chat.json").read_text())[0]["question"] == "How many?"
+    assert json.loads(Path("kv.chat.json").read_text())["turns"][0]["question"] == "How many?"
     Path("kv.chat.json").write_text("[{")
     before = files()
     assert "kv.chat.json is not a saved conversation" in command("chat", *KEEP, stdin="Who?")[2]
     assert files() == before
+    Path("kv").unlink()
+    assert "kv.chat.json is not a saved conversation" in command("chat", *ASK, *KEEP)[2]
+    assert Path("kv.chat.json").read_text() == "[{"
+    assert command("chat", *ASK, *KEEP, "--overwrite")[1] == stock_answers("How many?")
+
+
+@pytest.mark.parametrize("name", ["chat", "generate"])
+def test_a_conversation_outlives_its_deleted_file(command, name):
+    first = command("chat", *ASK, *KEEP)[1]
+    Path("kv").unlink()
+    assert command(name, *ASK[:2], *WHO, *KEEP)[0] == 0
+    assert first + command("chat", *KEEP, stdin="Why?")[1] == stock_answers("How many?", "Why?")
+
+
+def test_a_conversation_without_its_file_gives_way_only_to_overwrite(command):
+    Path("other.txt").write_text("Another text.")
+    command("chat", *ASK, *KEEP)
+    Path("kv").unlink()
+    before, other = files(), ("--prompt-file", "other.txt")
+    for arguments in (("chat",), ("generate", *WHO), ("chat", *other), ("generate", *ASK, "--system", "Be brief.")):
+        status, _, err = command(*arguments, *KEEP)
+        assert (status, files()) == (1, before)
+        assert "kv.chat.json holds its conversation" in err
+    command("generate", *other, *WHO, *KEEP, "--overwrite")
+    assert command("chat", *KEEP, stdin="Why?")[1] == stock_answers("Why?", document="Another text.")
+
+
+@pytest.mark.parametrize("name", ["chat", "generate"])
+def test_a_mistyped_file_is_said_to_have_no_document(command, name):
+    status, out, err = command(name, *WHO, *KEEP, "--quiet")
+    assert (status, out) == (0, stock_answers("Who?", document=None))
+    assert "kv does not exist, so there is no document" in err
+    assert command(name, *WHO, *KEEP, "--quiet")[2] == ""
+
+
+def test_a_file_past_the_budget_gets_advice_that_works(command):
+    command("generate", *ASK, *KEEP)
+    arguments = ("generate", *WHO, *KEEP, "--budget", "60kb")
+    status, _, err = command(*arguments)
+    assert status == 1
+    assert "--offload-folder" in err
+    assert "--overwrite" not in err
+    assert command(*arguments, "--offload-folder", "spill")[1] == stock_answers("Who?")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_new_tokens_only_reads_and_saves(command, tmp_path, family):
+    folder = saved_model(tmp_path / "model", family)
+    status, out, err = command("generate", *ASK[:2], *KEEP, "--max-new-tokens", "0", model=folder)
+    assert (status, out) == (0, "")
+    assert computed(err)[0] > 200
+    _, out, err = command("generate", *WHO, *KEEP, model=folder)
+    assert out == stock_answers("Who?", model=tiny_model(family))
+    assert computed(err)[0] < FEW
 
 
 @pytest.mark.weights

@@ -199,7 +199,7 @@ def test_a_prompt_past_the_context_or_no_room_for_an_answer_gets_a_400(server, s
 def test_a_request_past_the_budget_gets_a_400_and_costs_no_other_prompt(server):
     messages = [user(f"East: {DOCUMENT}")]
     server.ask(messages)
-    with pytest.raises(openai.BadRequestError, match="budget"):
+    with pytest.raises(openai.BadRequestError, match=r"budget.* --folder"):
         server.ask([user("West")], max_tokens=100_000)
     assert server.ask(messages).choices[0].message.content == stock_answer(messages)
     assert server.last_prompt()[0] > len(DOCUMENT) - 16
@@ -272,6 +272,6 @@ def test_on_gpus_the_model_follows_the_plan_drafts_and_keeps_torchs_threads(mach
 def test_a_mistake_gets_one_line_before_the_model_loads(command, arguments, cause):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         status, _, err = command("serve", "--port", str(taken.getsockname()[1]), *arguments)
-    assert status == 1
+    assert status == (2 if cause in ("not a size", "not JSON") else 1)
     assert cause in err
     assert len(err.splitlines()) == 1

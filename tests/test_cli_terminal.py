@@ -72,7 +72,7 @@ class Terminal:
 
     @property
     def questions(self):
-        return [turn["question"] for turn in json.loads((self._folder / "kv.chat.json").read_text())]
+        return [turn["question"] for turn in json.loads((self._folder / "kv.chat.json").read_text())["turns"]]
 
 
 @pytest.fixture
@@ -126,7 +126,7 @@ def test_ctrl_c_stops_the_answer_and_keeps_the_conversation(start, tmp_path, fam
         chat.type(CTRL_C)
         assert "Stopped." in chat.wait()
     assert chat.questions == ["How many?", "Who?"]
-    first, second = (turn["answer"] for turn in json.loads((tmp_path / "kv.chat.json").read_text()))
+    first, second = (turn["answer"] for turn in json.loads((tmp_path / "kv.chat.json").read_text())["turns"])
     # One message that the template renders as the whole conversation.
     conversation = f"How many?<end><turn>{first}<end><turn>Who?"
     assert printable(second).startswith(stock_answers(conversation, model=tiny_model(family))[:-1])

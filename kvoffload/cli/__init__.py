@@ -4,6 +4,7 @@ import itertools
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -26,7 +27,7 @@ from kvoffload.cli.options import (
     PromptOptions,
     ServerOptions,
     StoreOptions,
-    by_device,
+    parse_max_memory,
     with_groups,
 )
 from kvoffload.cli.prompts import Opening, Prompts, TooLongError, parse_template_kwargs
@@ -40,12 +41,27 @@ app = typer.Typer(
 )
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"kvoffload {metadata.version('kvoffload')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 @app.command()
 @with_groups
 def generate(
     model: ModelOptions, load: LoadOptions, asked: PromptOptions, answer: AnswerOptions, cache: CacheOptions
 ) -> None:
     """Answer one prompt."""
+    if not answer.max_new_tokens and asked.cache_file is None:
+        raise text.MalformedError("--max-new-tokens 0 only reads and saves the document, so it needs --cache-file.")
     question = text.checked(asked.prompt or "", "--prompt")
     if not question.strip() and not asked.prompt_file:
         raise ValueError("There is no prompt. Pass --prompt TEXT, --prompt-file FILE, or both.")
@@ -63,6 +79,8 @@ def chat(
     model: ModelOptions, load: LoadOptions, asked: PromptOptions, answer: AnswerOptions, cache: CacheOptions
 ) -> None:
     """Talk about a document, which is read once. Piped input has a question on each line."""
+    if not answer.max_new_tokens:
+        raise text.MalformedError("A chat needs --max-new-tokens of 1 or more. With 0, `generate` only reads.")
     if loading.world_size() > 1:
         raise ValueError("A chat cannot run under torchrun, whose ranks do not share stdin. Use `generate`.")
     if Path("-") in (asked.prompt_file or ()):
@@ -127,11 +145,12 @@ def plan(
     json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
 ) -> None:
     """Show what fits where, and how fast it could be. No weights are loaded."""
+    sizes = None if max_memory is None else parse_max_memory(max_memory)
     result = loading.plan_for(
         loading.read_config(model),
         tokens=tokens,
         batch_size=batch_size,
-        max_memory=None if max_memory is None else by_device(max_memory),
+        max_memory=sizes,
         dtype=model.dtype,
         quantization=model.quantization,
         kv_dtype=kv_dtype,
@@ -144,8 +163,8 @@ def main() -> None:
     try:
         app(prog_name="kvoffload")
     except text.REFUSALS as error:
-        text.warn(f"kvoffload: {error}")
-        sys.exit(1)
+        text.warn(f"kvoffload: {text.in_flags(error)}")
+        sys.exit(2 if isinstance(error, text.MalformedError) else 1)
     finally:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()

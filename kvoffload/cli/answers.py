@@ -21,6 +21,10 @@ class Work(NamedTuple):
     tokens: int = 0
     seconds: float = 0.0
 
+    def figures(self, prompt_tokens: int) -> str:
+        reused = prompt_tokens - self.tokens
+        return f"Prompt: {reused:,} tokens reused, {self.tokens:,} computed in {self.seconds:.2f} s."
+
 
 class Printer(TextStreamer):
     """Streams an answer to stdout, and keeps its tokens and their times, also when it is cut short."""
@@ -45,12 +49,12 @@ class Printer(TextStreamer):
         stats, count = cache.stats(), len(self.ids)
         start, first, last = self._times[0], self._times[1], self._times[-1]
         computed = min(prompt_tokens, prompt_tokens - stats.reused_tokens + earlier.tokens)
+        work = Work(computed, earlier.seconds + first - start)
         speed = f" at {(count - 1) / (last - first):.1f} tokens/s" if last > first else ""
         cut = ", cut off by --max-new-tokens" if count == most_tokens else ""
         held = {**stats.device_bytes, "host": stats.host_bytes, "disk": stats.disk_bytes}
         return (
-            f"Prompt: {prompt_tokens - computed:,} tokens reused, {computed:,} computed in "
-            f"{earlier.seconds + first - start:.2f} s. Answer: {count:,} tokens{speed}{passes(stats)}{cut}. "
+            f"{work.figures(prompt_tokens)} Answer: {count:,} tokens{speed}{passes(stats)}{cut}. "
             f"Cache: {_sizes(held)}. Peak memory: {_sizes(_peaks())}."
         )
 

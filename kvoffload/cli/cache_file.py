@@ -4,13 +4,14 @@ The file has the KV, and the opening as notes. A chat's turns are text in a smal
 at every answer and the KV may be many gigabytes.
 """
 
+import hashlib
 import json
 import os
 import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from kvoffload import KVOffloadError, OffloadedCache
+from kvoffload import BudgetError, KVOffloadError, OffloadedCache
 from kvoffload.cli import text
 from kvoffload.cli.prompts import Opening, Prompts, Turn, common_length
 from kvoffload.prefix.files import read_notes, saved_ids
@@ -57,6 +58,9 @@ class CacheFile:
     def resume(self, prompts: Prompts, question: str | None) -> Prompts:
         """`prompts` with what the file adds to them. `question` is that of a run that answers only one."""
         if not self._exists:
+            self._resume_turns(prompts, question)
+            if prompts.opening.document is None and not self.path.exists():
+                text.warn(f"{self.path} does not exist, so there is no document. --prompt-file gives one.")
             return prompts
         if "opening" in self._notes:
             return self._resume_text(prompts, question)
@@ -70,6 +74,8 @@ class CacheFile:
             if prompts.document_ids is not None:  # They mean nothing to another model.
                 raise
             if not self._overwrite:
+                if isinstance(error, BudgetError):  # Reading the document again would need the same room.
+                    raise
                 raise type(error)(f"{error} --overwrite reads the document again and replaces the file.") from error
             self.ids, self._is_outdated = [], True
 
@@ -95,21 +101,43 @@ class CacheFile:
         self._is_outdated = self._drops_turns = False
 
     def read_turns(self) -> list[Turn]:
-        if self._drops_turns or not self._turns_path.exists():
-            return []
-        try:
-            turns = json.loads(self._turns_path.read_bytes())
-            return [(str(turn["question"]), str(turn["answer"])) for turn in turns]
-        except (ValueError, TypeError, KeyError) as error:
-            raise ValueError(f"{self._turns_path} is not a saved conversation. Mend it or delete it.") from error
+        return [] if self._drops_turns else self._read_chat()[1]
 
-    def write_turns(self, turns: list[Turn]) -> None:
-        data = json.dumps([{"question": question, "answer": answer} for question, answer in turns], indent=1)
+    def write_turns(self, turns: list[Turn], prompts: Prompts) -> None:
+        listed = [{"question": question, "answer": answer} for question, answer in turns]
+        data = json.dumps({"opening": _digest(prompts), "turns": listed}, indent=1)
         with tempfile.NamedTemporaryFile(
             "w", dir=self.path.parent, prefix=".", suffix=".partial", delete=False
         ) as file:
             file.write(data)
         os.replace(file.name, self._turns_path)
+
+    def _read_chat(self) -> tuple[str | None, list[Turn]]:
+        """The digest of what the saved conversation is about, and its turns."""
+        if not self._turns_path.exists():
+            return None, []
+        try:
+            chat = json.loads(self._turns_path.read_bytes())
+            return chat["opening"], [(str(turn["question"]), str(turn["answer"])) for turn in chat["turns"]]
+        except (ValueError, TypeError, KeyError) as error:
+            raise ValueError(f"{self._turns_path} is not a saved conversation. Mend it or delete it.") from error
+
+    def _resume_turns(self, prompts: Prompts, question: str | None) -> None:
+        """For a conversation that has outlived its KV, which can be computed again from the same document."""
+        try:
+            digest, turns = self._read_chat()
+        except ValueError:
+            if not self._overwrite:
+                raise
+            return
+        is_prompt = prompts.opening.document is None and question is not None  # It would take the place of a chat.
+        self._drops_turns = is_prompt or digest != _digest(prompts)
+        if turns and self._drops_turns and not self._overwrite:
+            raise ValueError(
+                f"{self.path} does not exist, but {self._turns_path} holds its conversation. To go on with that, run "
+                f"`chat` with the --prompt-file, --system and template options that it had. Otherwise use another "
+                "--cache-file, or pass --overwrite to delete it."
+            )
 
     def _resume_text(self, prompts: Prompts, question: str | None) -> Prompts:
         saved, given = Opening(**json.loads(self._notes["opening"])), prompts.opening
@@ -158,3 +186,9 @@ class CacheFile:
         elif not self._overwrite:
             raise ValueError(f"{self.path} holds another document or prompt. {_ADVICE}")
         return prompts
+
+
+def _digest(prompts: Prompts) -> str:
+    """Of all that comes before the first question, on whichever day it is read."""
+    opening = asdict(replace(prompts.opening, date=""))
+    return hashlib.sha256(json.dumps([opening, prompts.document_ids], sort_keys=True).encode()).hexdigest()

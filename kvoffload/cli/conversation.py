@@ -56,7 +56,10 @@ class Conversation:
         kept = ids[:-1] if is_prompt else self._prompts.shared_ids()
         self._open(kept, is_prompt=is_prompt)
         try:
-            self._answer(question, ids)
+            if self._options.max_new_tokens:
+                self._answer(question, ids)
+            else:
+                self.note(self._work.figures(len(kept)))
         except (KeyboardInterrupt, BrokenPipeError):
             self._keep(kept, is_prompt=is_prompt)
             raise
@@ -148,7 +151,7 @@ class Conversation:
 
     def _write_turns(self) -> None:
         if self._file is not None and self._keeps_turns:
-            self._file.write_turns(self.turns)
+            self._file.write_turns(self.turns, self._prompts)
 
     def _read(self, ids: list[int]) -> None:
         """Makes the cache hold exactly `ids`."""

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -30,6 +31,8 @@ from device_maps.weights import NAMED, Quantization, stored_settings
 from kvoffload.cli import text
 from kvoffload.cli.options import CacheOptions, LoadOptions, ModelOptions
 
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
 
 def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
@@ -41,6 +44,7 @@ def rank() -> int:
 
 def read_config(options: ModelOptions) -> PreTrainedConfig:
     """The model's config, with the context that the options ask for."""
+    _check_findable(options.model)
     config = AutoConfig.from_pretrained(options.model)
     if options.quantization and (stored := stored_settings(config)):
         raise ValueError(
@@ -141,7 +145,14 @@ def _as_loaded_here(config: PreTrainedConfig) -> QuantizationConfigMixin | None:
     return quantizer.quantization_config
 
 
+def _check_findable(name: str) -> None:
+    """transformers takes a mistyped path for a name on the Hub, and complains of its characters."""
+    if not Path(name).exists() and not _HUB_NAME.fullmatch(name):
+        raise ValueError(f"{name}: there is no such folder, and it is not a name on the Hugging Face Hub.")
+
+
 def _check_adapter(adapter: str) -> None:
+    _check_findable(adapter)
     if not is_peft_available():
         raise ImportError("--adapter needs the peft package: pip install peft")
     if (Path(adapter).exists() and not Path(adapter).is_dir()) or find_adapter_config_file(adapter) is None:

@@ -3,18 +3,22 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from device_maps.sizes import DeviceKey, Size
+from device_maps.sizes import DeviceKey, Size, parse_size, parse_sizes
+from kvoffload.cli.text import MalformedError
 from kvoffload.generation.drafting import Draft
 from kvoffload.store.limits import Limits, split_disk
 
 _SIZES = "One size like 2GiB for each compute device, or sizes by device like 0=2GiB,cpu=32GiB."
+# No device is smaller, so a bare number below this was meant as gigabytes or megabytes.
+_FEWEST_BYTES = 1_000_000
 _TemplateKwargs = Annotated[
     str | None, Option(metavar="JSON", help="""For the chat template, like '{"enable_thinking": false}'.""")
 ]
@@ -55,12 +59,13 @@ class KVOptions:
     ] = "auto"
 
     def __post_init__(self) -> None:
-        Limits(self.sizes)  # A typo should not cost the time it takes to load the model.
+        with _parsing("--budget"):  # A typo should not cost the time it takes to load the model.
+            Limits(self.sizes)
 
     @property
     def sizes(self) -> str | dict[DeviceKey, Size]:
         """`budget` as the library takes it."""
-        return by_device(self.budget) if "=" in self.budget else self.budget
+        return _by_device(self.budget) if "=" in self.budget else self.budget
 
     @property
     def drafts(self) -> Draft:
@@ -82,8 +87,9 @@ class StoreOptions(KVOptions):
     folder: Annotated[Path | None, Option(help="Keeps prompts that memory cannot hold, and across restarts.")] = None
 
     def __post_init__(self) -> None:
-        in_memory, on_disk = split_disk(self.sizes)
-        Limits(in_memory)
+        with _parsing("--budget"):
+            in_memory, on_disk = split_disk(self.sizes)
+            Limits(in_memory)
         if on_disk is not None and self.folder is None:
             raise ValueError("A budget for the disk needs --folder.")
 
@@ -125,7 +131,7 @@ class PromptOptions:
 class AnswerOptions:
     """How the model answers."""
 
-    max_new_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 256
+    max_new_tokens: Annotated[int, Option(min=0, help="The longest answer. 0 only fills --cache-file.")] = 256
     temperature: Annotated[float | None, Option(min=0, help="0 is greedy. By default 0, or 1 with --top-p.")] = None
     top_p: Annotated[float | None, Option(min=0, max=1, help="Sample from this share of the probability.")] = None
     seed: Annotated[int | None, Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")] = None
@@ -157,7 +163,25 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def by_device(sizes: str) -> dict[DeviceKey, Size]:
+def parse_max_memory(typed: str) -> dict[DeviceKey, Size]:
+    with _parsing("--max-memory"):
+        sizes = _by_device(typed)
+        parse_sizes({device: size for device, size in sizes.items() if device != "disk"})
+        for device, size in sizes.items():
+            if 0 < parse_size(size) < _FEWEST_BYTES and not str(size).strip()[-1].isalpha():
+                raise ValueError(f"{device}={size} needs a unit, like {device}={size}GiB.")
+    return sizes
+
+
+@contextmanager
+def _parsing(flag: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise MalformedError(f"{flag}: {error}") from error
+
+
+def _by_device(sizes: str) -> dict[DeviceKey, Size]:
     pairs = [item.partition("=") for item in sizes.split(",")]
     parsed: dict[DeviceKey, Size] = {device.strip(): size for device, separator, size in pairs if separator}
     if len(parsed) < len(pairs):

@@ -13,6 +13,8 @@ from functools import cached_property
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
+from kvoffload.cli.text import MalformedError
+
 Message = dict[str, str]
 Turn = tuple[str, str]
 """A question and its answer."""
@@ -166,9 +168,9 @@ def parse_template_kwargs(typed: str | None) -> dict[str, object]:
     try:
         arguments = json.loads(typed or "{}")
     except json.JSONDecodeError as error:
-        raise ValueError(f"--chat-template-kwargs is not JSON, {example}: {error}.") from error
+        raise MalformedError(f"--chat-template-kwargs is not JSON, {example}: {error}.") from error
     if not isinstance(arguments, dict):
-        raise ValueError(f"--chat-template-kwargs must be a JSON object, {example}.")
+        raise MalformedError(f"--chat-template-kwargs must be a JSON object, {example}.")
     if ours := [name for name in _OUR_ARGUMENTS if name in arguments]:
-        raise ValueError(f"--chat-template-kwargs cannot set {ours[0]}, which the command sets.")
+        raise MalformedError(f"--chat-template-kwargs cannot set {ours[0]}, which the command sets.")
     return arguments

@@ -49,8 +49,9 @@ class Requests:
             text.warn("The client hung up while its prompt was being read. What was read is kept.")
             return input_ids
         except BudgetError as error:  # The server answers a ValueError with status 400, and others with 500.
-            text.warn(f"Refused: {error}")
-            raise ValueError(str(error)) from error
+            message = text.in_flags(error, "--folder")
+            text.warn(f"Refused: {message}")
+            raise ValueError(message) from error
         stats, length = self._store.stats(), input_ids.shape[1]
         text.warn(
             f"Prompt: {stats.reused_tokens:,} tokens reused, {stats.computed_tokens:,} computed. "

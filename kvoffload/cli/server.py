@@ -57,7 +57,7 @@ def serve(job: Job, options: ServerOptions) -> None:
     try:
         _Server(job, options)
     except RuntimeError as error:  # Whatever goes wrong in the model's process arrives as one.
-        raise KVOffloadError(re.sub(r"^\w+Error: ", "", str(error))) from error
+        raise KVOffloadError(re.sub(r"^\w+Error: ", "", text.in_flags(error, "--folder"))) from error
 
 
 class _Server(Serve):
@@ -130,8 +130,7 @@ def _enabled_model(job: Job) -> PreTrainedModel:
             loading.read_config(job.model), job.model, job.load, options.for_plan, tokens=tokens, text_only=False
         )
     except BudgetError as error:
-        advice = str(error).replace("--offload-folder", "--folder")
-        raise BudgetError(f"{advice} --max-model-len sets the longest request.") from None
+        raise BudgetError(f"{error} --max-model-len sets the longest request.") from None
     store = kvoffload.enable(
         model, budget=options.sizes, folder=options.folder, decode=options.decode, kv_dtype=options.kv_dtype
     )

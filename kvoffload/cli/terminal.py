@@ -60,6 +60,7 @@ def _ask(conversation: Conversation, question: str) -> None:
     except KeyboardInterrupt:
         text.warn("Stopped.")
     except (TooLongError, BudgetError, torch.OutOfMemoryError) as error:
-        text.warn(f"{error}\nNothing is lost. Ask something shorter, or start a new conversation with /reset.")
+        text.warn(text.in_flags(error))
+        text.warn("Nothing is lost. Ask something shorter, or start a new conversation with /reset.")
     except ValueError as error:
         text.warn(str(error))

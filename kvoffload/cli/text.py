@@ -16,6 +16,7 @@ from device_maps.sizes import format_size
 REFUSALS = (KVOffloadError, ValueError, OSError, ImportError, torch.OutOfMemoryError)
 """Errors whose message is all that a user needs."""
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_FOLDER_ARGUMENT = re.compile(r"a cache's offload_folder or a store's folder|(?<!\S)(--)?offload[_-]folder(?![\w/])")
 _NOT_TEXT = {
     b"%PDF-": "a PDF",
     b"PK\x03\x04": "a zip archive, such as a Word file",
@@ -25,8 +26,18 @@ _NOT_TEXT = {
 _TOKENIZING_BYTES = 256
 
 
+class MalformedError(ValueError):
+    """An option's value makes no sense, whatever the model is."""
+
+
 def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def in_flags(error: BaseException, folder_flag: str = "--offload-folder") -> str:
+    """The error's message, with the command's flags in place of the library's arguments."""
+    message = _FOLDER_ARGUMENT.sub(folder_flag, str(error))
+    return message.replace("draft=True", "--draft on").replace("budget={'cpu': ...}", "--budget cpu=SIZE")
 
 
 def warn(text: str) -> None:
