@@ -216,14 +216,19 @@ class Store:
         if not room.block and room.resident < spare_block:  # There is no next tier, so no waste can be afforded.
             tidying.trim(self.ledger, self, 0, slack=0)
             room = self.ledger.shares.room(self)
-        end = self.segments[-1].end if self.segments else self.length
-        to_come = self.ledger.expected_length - end
-        while room.block and room.resident + room.block < spare_block * sizing.least_block(room.block, to_come):
+        while room.block and room.resident + room.block < (self._least_block(room.block) if spare_block else 0):
             if not tiers.demote_newest(self.ledger, self, room.block):
                 return room
             room = self.ledger.shares.room(self)
         is_short = spare_block and room.block and room.resident < 0
         return room._replace(resident=0, block=room.block + room.resident) if is_short else room
+
+    def _least_block(self, block: int) -> int:
+        """A short block is accepted only to keep a larger buffer resident. Small ones that stayed would add up."""
+        resident = [segment for segment in self.segments if segment.tier is Tier.DEVICE]
+        if not resident or resident[-1].used <= block:
+            return block
+        return sizing.least_block(block, self.ledger.expected_length - self.segments[-1].end)
 
     def tidy(self) -> None:
         """Gives back the room that is not going to be used, and merges small segments."""
