@@ -19,7 +19,10 @@ class DeviceResolver:
     """
 
     def __init__(self, decoder: nn.Module) -> None:
-        self._hints = _layer_hints(decoder)
+        self.indexed_parts = _with_layer_index(decoder)
+        """The modules that name a cache layer: attention, for the most part."""
+        layers = dict(enumerate(decoder_layers(decoder))) | {vars(p)["layer_idx"]: p for p in self.indexed_parts}
+        self._hints = {index: next(execution_devices(part), META) for index, part in layers.items()}
         self._first_device = next(execution_devices(decoder), META)
         self._devices: dict[int, torch.device] = {}
 
@@ -47,7 +50,7 @@ class DeviceResolver:
 
 
 def parts_of(module: nn.Module) -> Iterator[nn.Module]:
-    """`module.modules()` in a quarter of the time, since every call of `generate` walks the model."""
+    """`module.modules()` without the cost of naming each."""
     waiting, seen = [module], set[nn.Module]()
     while waiting:
         if (part := waiting.pop()) is not None and part not in seen:
@@ -85,7 +88,10 @@ def decoder_layers(decoder: nn.Module) -> nn.ModuleList:
     return max(lists or nested, key=len, default=nn.ModuleList())
 
 
-def _layer_hints(decoder: nn.Module) -> dict[int, torch.device]:
-    layers = dict(enumerate(decoder_layers(decoder)))
-    layers |= {index: part for part in parts_of(decoder) if isinstance(index := vars(part).get("layer_idx"), int)}
-    return {index: next(execution_devices(part), META) for index, part in layers.items()}
+def _with_layer_index(decoder: nn.Module) -> list[nn.Module]:
+    """Inner modules come after outer ones. Every call of `generate` pays for this walk."""
+    parts: list[Any] = [decoder]
+    for part in parts:
+        if part is not None:
+            parts += compat.own_modules(part).values()
+    return [part for part in parts if part is not None and isinstance(part.__dict__.get("layer_idx"), int)]

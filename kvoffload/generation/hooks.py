@@ -49,7 +49,7 @@ def _install(view: ModelView, wrapped: wrappers.Wrappers) -> None:
         wrapped.wrap(model, "prepare_inputs_for_generation", _prepare_inputs)
         wrapped.wrap(view.decoder, "forward", passes.forward_decoder)
     if wrapped.num_owners == 1:
-        latent.install(view.decoder, wrapped)
+        latent.install(view.resolver.indexed_parts, wrapped)
     ranks_of(model).install(wrapped)
     wrapped.wrap(model, "forward", passes.forward_model)
 

@@ -316,6 +316,8 @@ class BlockCache(compat.UsersCache, Cache):
 
     def end_call(self) -> None:
         """Gives back what was set aside for a call of `generate`."""
+        if not self.options.remembers:  # It is about to be closed.
+            return
         self.recover()
         self.sequence.ledger.expect(0)
         self.transcript.collect()

@@ -20,6 +20,9 @@ from kvoffload.store.segment import Segment
 # Keywords of an attention function that ask for nothing more than causal attention. The mask describes any window.
 _PLAIN = frozenset(("attention_mask", "dropout", "position_ids", "scaling", "sliding_window", "use_cache"))
 
+# On AMD EPYC Zen 5, torch attends to this much KV in the time that it takes to call the host kernel.
+_FEW_BYTES = 64 << 10
+
 
 class DirectUpdate(Update):
     """The token is stored in `segment`, which is the layer's only one."""
@@ -43,7 +46,8 @@ class DirectUpdate(Update):
         if (scale := keywords.get("scaling")) is None or keywords.get("dropout") or not getattr(module, "is_causal", 1):
             return None
         if query.is_cpu:
-            if host.suits(self.layer.store, 1, True) or torch.is_autocast_enabled("cpu"):
+            is_long = end * (self.keys.nbytes + self.values.nbytes) > _FEW_BYTES
+            if (is_long and host.suits(self.layer.store, 1, True)) or torch.is_autocast_enabled("cpu"):
                 return None
         elif not query.is_cuda or query.device != self.layer.store.device or torch.is_autocast_enabled("cuda"):
             return None

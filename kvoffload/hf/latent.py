@@ -16,8 +16,8 @@ from kvoffload.records import Layout
 from kvoffload.transfer.link import is_capturing
 
 
-def install(decoder: nn.Module, wrapped: Wrappers) -> None:
-    for module in decoder.modules():
+def install(attentions: list[nn.Module], wrapped: Wrappers) -> None:
+    for module in attentions:
         if hasattr(type(module), families.EXPAND):
             wrapped.wrap(module, families.EXPAND, _defer)
 
