@@ -18,7 +18,7 @@ from benchmarks.timing import Timing, TokenClock, speedup
 from benchmarks.workloads import LOGITS, SMOLLM2, Row, disagreement, real_text
 from kvoffload import ResidentCache
 
-_WAYS = ("stock", "no overlap", "kvoffload")
+_WAYS = ("stock", "in stock generate", "kvoffload")
 
 
 def two_ranks() -> Iterator[Row]:
