@@ -23,9 +23,9 @@ def draw(results: Path, path: Path) -> None:
             if rows := [row for row in suites[suite]["rows"] if isinstance(row.get(name), list | float)]:
                 axes.plot([row["tokens"] / 1024 for row in rows], [value(row[name]) for row in rows], **style)
         axes.set_xlabel("Context (K tokens)")
-        axes.legend()
+        axes.legend(fontsize="small")
     threads = suites["context"]["machine"]["threads"]
     memory.set(title=f"GPU memory under a {BUDGET} budget (simulated)", ylabel="Peak beside the weights (GiB)")
-    speed.set(title=f"Speed on {threads} CPU cores, four thin layers (measured)", ylabel="Tokens/s", yscale="log")
+    speed.set(title=f"Four thin layers, {threads} CPU cores (measured)", ylabel="Tokens/s", yscale="log")
     figure.suptitle("Decoding with Llama-3.1-8B's attention shape, bf16")
     figure.savefig(path, dpi=110)
