@@ -26,7 +26,7 @@ from benchmarks.decoding import Decoder
 from benchmarks.timing import Timing, interleave, scaled
 from benchmarks.workloads import OFFLOADING_PEERS, Row, fill, llama, prompt
 from kvoffload import OffloadedCache
-from kvoffload.cache.sequence import Kind, Step
+from kvoffload.cache.step import Kind, Step
 from kvoffload.generation.draft_policy import Costs, time_per_token
 from kvoffload.generation.draft_room import DraftRoom
 from kvoffload.transfer.disk import Written

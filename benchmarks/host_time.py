@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.timing import interleave, scaled
 from benchmarks.workloads import OURS, PEERS, Row, disagreement, llama, prompt
-from kvoffload.attention import host
+from kvoffload.hf.direct import DirectUpdate
 
 _LAYERS, _TOKENS, _STEPS = 32, 16, 4
 
@@ -28,7 +28,7 @@ def on_tiny_tensors() -> Iterator[Row]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # A GPU's launches wake no other thread.
     try:
-        with mock.patch.object(host, "suits", _never):
+        with mock.patch.object(DirectUpdate, "_by_host_kernel", vars(DirectUpdate)["_by_torch"]):
             contenders = {}
             for name, make in makers.items():
                 contenders[name] = partial(decode, name, cache := make(model, 0))
@@ -38,10 +38,6 @@ def on_tiny_tensors() -> Iterator[Row]:
         torch.set_num_threads(threads)
     ratio = row["OffloadedCache"].median / row["DynamicCache"].median
     yield row | {"ours / stock": ratio, "error": disagreement(*logits.values())}
-
-
-def _never(*args: object, **kwargs: object) -> bool:
-    return False
 
 
 SUITES = {"host_time": on_tiny_tensors}

@@ -33,9 +33,10 @@ def find(owner: object, path: str) -> Any:
         ) from error
 
 
-def _getter(owner: object, name: str) -> Callable[[Any], Any]:
-    find(owner, name)
-    return attrgetter(name)
+def _getter(owner: object, *names: str) -> Callable[[Any], Any]:
+    for name in names:
+        find(owner, name)
+    return attrgetter(*names)
 
 
 def _method_name(name: str) -> str:
@@ -66,7 +67,10 @@ own_parameters: Callable[[nn.Module], dict[str, Tensor | None]] = _getter(nn.Mod
 own_buffers: Callable[[nn.Module], dict[str, Tensor | None]] = _getter(nn.Module(), "_buffers")
 own_modules: Callable[[nn.Module], dict[str, nn.Module | None]] = _getter(nn.Module(), "_modules")
 unsaved_buffers: Callable[[nn.Module], set[str]] = _getter(nn.Module(), "_non_persistent_buffers_set")
-_pre_hooks, _hooks = (_getter(nn.Module(), name) for name in ("_forward_pre_hooks", "_forward_hooks"))
+forward_hooks: Callable[[nn.Module], tuple[dict[int, Any], ...]] = _getter(
+    nn.Module(), "_forward_pre_hooks", "_forward_hooks"
+)
+"""Those that run before a module and those that run after it, by their ids."""
 _compiled_call = _getter(nn.Module, "_compiled_call_impl")
 
 stock_mask_functions: dict[str, Callable[..., Any]] = find(
@@ -135,11 +139,6 @@ def attention_name(model: PreTrainedModel) -> str:
 
 def pad_token(config: GenerationConfig) -> Tensor:
     return find(config, "_pad_token_tensor")
-
-
-def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
-    """Those that run before the module and those that run after it, by their ids."""
-    return _pre_hooks(module), _hooks(module)
 
 
 def users_of_memory(tensor: Tensor) -> int:

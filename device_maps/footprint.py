@@ -114,8 +114,9 @@ def selection_bytes(config: PreTrainedConfig, itemsize: int) -> tuple[int, int]:
 
 def activation_bytes(config: PreTrainedConfig, itemsize: int, *, merges: bool = True) -> int:
     """Peak bytes for each token of a chunk inside one layer. Only a first chunk `merges` no partial results."""
-    distinct = {id(layer): layer for layer in config.get_text_config(decoder=True).per_layer_config}
-    return max(_activation_bytes(_Sizes(layer), itemsize, merges) for layer in distinct.values())
+    config = config.get_text_config(decoder=True)
+    layers = config.per_layer_config if config.is_heterogeneous else [config]
+    return max(_activation_bytes(_Sizes(layer), itemsize, merges) for layer in layers)
 
 
 def window_mask_bytes(window: int, chunk: int, itemsize: int) -> int:

@@ -78,10 +78,9 @@ def _bitsandbytes(settings: Settings, model: PreTrainedModel, is_stored: bool) -
 
     def choose(name: str, module: nn.Module) -> Format | None:
         # Stacked experts stay dense, but for those that transformers splits up to load a quantized checkpoint.
-        splitters = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__, {}).get("quantization_methods", ())
-        return (
-            chosen if (_is_linear(module) or (is_stored and "bitsandbytes" in splitters)) and converts(name) else None
-        )
+        patch: dict[str, Any] = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__, {})
+        is_split = is_stored and "bitsandbytes" in patch.get("quantization_methods", ())
+        return chosen if (_is_linear(module) or is_split) and converts(name) else None
 
     return choose
 

@@ -8,6 +8,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from device_maps.sizes import DeviceKey, Size
+
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _NO_LIMIT = 1 << 62
@@ -34,6 +36,10 @@ def free_bytes(device: torch.device) -> int:
     with suppress(AttributeError, RuntimeError):  # Not every allocator backend reports a cap.
         free = min(free, int(gpus.get_per_process_memory_fraction(device) * total) - reserved)
     return max(0, free + reserved - gpus.memory_allocated(device))
+
+
+def free_on_gpus() -> dict[DeviceKey, Size]:
+    return {index: free_bytes(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
 
 
 def headroom(available: int, *, computes: bool = True) -> int:

@@ -34,8 +34,9 @@ class Parts(NamedTuple):
 
 
 def config_of(source: Source) -> PreTrainedConfig:
-    is_name = isinstance(source, str | os.PathLike)
-    config = AutoConfig.from_pretrained(source) if is_name else getattr(source, "config", source)
+    config = getattr(source, "config", source)
+    if isinstance(source, str | os.PathLike):
+        config = AutoConfig.from_pretrained(source)
     if not isinstance(config, PreTrainedConfig):
         raise ValueError(f"Expected a model, a model's name or a config, not a {type(source).__name__}.")
     return config
@@ -55,13 +56,12 @@ def folder_of(config: PreTrainedConfig) -> Path | None:
 
 def model_without_weights(source: Source, dtype: torch.dtype | None) -> PreTrainedModel:
     """A dense model to measure: `source` if it is one already, and otherwise one on the meta device."""
-    config, is_model = config_of(source), isinstance(source, PreTrainedModel)
+    config = config_of(source)
     if isinstance(source, PreTrainedModel) and dtype in (None, source.dtype) and stored_settings(config) is None:
         return source
     config = copy.deepcopy(config)  # Building a model writes its dtype and attention into the config.
-    named: type[PreTrainedModel] | None = (
-        type(source) if is_model else getattr(transformers, next(iter(config.architectures or ()), ""), None)
-    )
+    named = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+    named = type(source) if isinstance(source, PreTrainedModel) else named
     build = AutoModelForCausalLM.from_config if named is None else model_from_config(named)
     try:
         with torch.device("meta"):

@@ -13,7 +13,7 @@ from device_maps.context import takes_yarn
 from device_maps.division import Device, Division
 from device_maps.errors import BudgetError
 from device_maps.formats import Settings
-from device_maps.memory import free_bytes
+from device_maps.memory import free_bytes, free_on_gpus
 from device_maps.parts import Parts, Source, config_of, folder_of, model_without_weights, parts_of
 from device_maps.plans import Plan
 from device_maps.sizes import DeviceKey, Size, format_size, parse_size, parse_sizes
@@ -152,7 +152,7 @@ def _growth(division: Division) -> str:
 
 def _capacities(max_memory: Mapping[DeviceKey, Size] | None) -> dict[Device, int]:
     if max_memory is None:
-        max_memory = {index: free_bytes(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
+        max_memory = free_on_gpus()
     capacities: dict[Device, int] = {"cpu": free_bytes(torch.device("cpu"))}
     for device, size in parse_sizes({key: size for key, size in max_memory.items() if key != "disk"}).items():
         capacities["cpu" if device.type == "cpu" else device.index] = size

@@ -1,6 +1,5 @@
 """Which device each cache layer lives on."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -19,11 +18,13 @@ class DeviceResolver:
     """
 
     def __init__(self, decoder: nn.Module) -> None:
-        self.indexed_parts = _with_layer_index(decoder)
-        """The modules that name a cache layer: attention, for the most part."""
-        layers = dict(enumerate(decoder_layers(decoder))) | {vars(p)["layer_idx"]: p for p in self.indexed_parts}
-        self._hints = {index: next(execution_devices(part), META) for index, part in layers.items()}
-        self._first_device = next(execution_devices(decoder), META)
+        self._first_device = first = execution_device(decoder)
+        self._hints = dict(enumerate(map(execution_device, decoder_layers(decoder))))
+        # Every call of `generate` comes here, so the whole model is searched only if it spans devices.
+        self._otherwise = first if set(self._hints.values()) == {first} else META
+        for part in modules_in(decoder) if self._otherwise == META else ():
+            if isinstance(index := vars(part).get("layer_idx"), int):
+                self._hints[index] = execution_device(part)
         self._devices: dict[int, torch.device] = {}
 
     def devices(self) -> set[torch.device]:
@@ -32,7 +33,7 @@ class DeviceResolver:
 
     def expected_device(self, layer: int) -> torch.device:
         """Where `layer` is, or else where the model's layout suggests; `meta` if it suggests nothing."""
-        return self._devices.get(layer, self._hints.get(layer, META))
+        return self._devices.get(layer, self._hints.get(layer, self._otherwise))
 
     def best_guess(self, layer: int) -> torch.device:
         """Where to put KV that has no key states to follow, such as that of a file."""
@@ -49,27 +50,28 @@ class DeviceResolver:
         return self.expected_device(layer) in (device, META)
 
 
-def parts_of(module: nn.Module) -> Iterator[nn.Module]:
-    """`module.modules()` without the cost of naming each."""
-    waiting, seen = [module], set[nn.Module]()
-    while waiting:
-        if (part := waiting.pop()) is not None and part not in seen:
-            seen.add(part)
-            yield part
-            waiting += reversed(compat.own_modules(part).values())  # type: ignore[arg-type]
+def modules_in(module: nn.Module) -> list[nn.Module]:
+    """`module.modules()` without the cost of naming each, and with inner modules after all outer ones."""
+    parts, level = {module: None}, [module]
+    while level:
+        inner = (compat.own_modules(part).values() for part in level)
+        level = [child for children in inner for child in children if child is not None and child not in parts]
+        parts |= dict.fromkeys(level)
+    return list(parts)
 
 
-def execution_devices(module: nn.Module) -> Iterator[torch.device]:
-    """Where the parts of `module` compute, which for offloaded weights is not where they are kept."""
-    for part in parts_of(module):
-        for weight in compat.own_parameters(part).values():
-            if weight is not None and not weight.is_meta:
-                yield weight.device
-            elif (
-                weight is not None
-                and (device := getattr(compat.accelerate_hook(part), "execution_device", None)) is not None
-            ):
-                yield torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+def execution_device(module: nn.Module) -> torch.device:
+    """Where the first weight of `module` computes, which for an offloaded one is not where it is kept; or `meta`."""
+    for weight in compat.own_parameters(module).values():
+        if weight is not None and not weight.is_meta:
+            return weight.device
+        device = getattr(compat.accelerate_hook(module), "execution_device", None)
+        if weight is not None and device is not None:
+            return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    for child in compat.own_modules(module).values():
+        if child is not None and (found := execution_device(child)) is not META:
+            return found
+    return META
 
 
 def decoder_of(model: Any) -> Any:
@@ -86,12 +88,3 @@ def decoder_layers(decoder: nn.Module) -> nn.ModuleList:
     lists = [child for child in decoder.children() if isinstance(child, nn.ModuleList)]
     nested = (decoder_layers(child) for child in decoder.children())
     return max(lists or nested, key=len, default=nn.ModuleList())
-
-
-def _with_layer_index(decoder: nn.Module) -> list[nn.Module]:
-    """Inner modules come after outer ones. Every call of `generate` pays for this walk."""
-    parts: list[Any] = [decoder]
-    for part in parts:
-        if part is not None:
-            parts += compat.own_modules(part).values()
-    return [part for part in parts if part is not None and isinstance(part.__dict__.get("layer_idx"), int)]

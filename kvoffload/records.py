@@ -122,6 +122,9 @@ class Layout(NamedTuple):
 
     def split(self, records: Tensor) -> tuple[Tensor, Tensor]:
         """The keys and the values as `[rows, kv_heads, tokens, width]`: views, unless the records are int8."""
+        if records.dtype != torch.int8 and not self.value_in_key:
+            keys, values = records.permute(1, 2, 0, 3).split_with_sizes((self.key_width, self.value_width), 3)
+            return keys, values
         keys, values = self.halves(records)
         if records.dtype == torch.int8:
             keys, values = (

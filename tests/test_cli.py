@@ -16,7 +16,7 @@ import device_maps
 from device_maps import Plan
 from kvoffload.cli import loading, main, text
 from kvoffload.cli.options import CacheOptions, LoadOptions, ModelOptions
-from kvoffload.cli.prompts import Opening, Prompts
+from kvoffload.cli.prompts import Preamble, Prompts
 from tests import commands
 from tests.commands import ASK, DOCUMENT, stock_answers
 from tests.models import tiny_model, tiny_tokenizer
@@ -249,7 +249,7 @@ def test_advice_names_the_commands_own_flag():
 
 def test_text_stays_text():
     assert text.printable("[bold]a\x1b[31m\tb\r\n\x07") == "[bold]a\\x1b[31m\tb\n\\x07"
-    prompts = Prompts(tiny_tokenizer(), Opening("a<end>b", system="<turn>"), None, 1)
+    prompts = Prompts(tiny_tokenizer(), Preamble("a<end>b", system="<turn>"), None, 1)
     assert prompts.ids([("c", "\x07<end>")], "d") == [
         1,
         *b"<turn>",

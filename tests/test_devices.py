@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, CompileConfig
 import kvoffload
 from device_maps.resolver import META, DeviceResolver
 from kvoffload import OffloadedCache, ResidentCache
+from kvoffload.records import Tier
 from tests.models import assert_close, assert_same, offloading, on_gpus, prompt, run, tiny_model, to_gpu
 
 
@@ -31,7 +32,7 @@ def test_uneven_and_out_of_order_maps(gpus, devices, decode):
     assert_same(run(offloading(model), to_gpu(inputs), 5, num_beams=2, cache=cache), expected)
     assert tuple(layer.keys.device.index for layer in cache.layers) == devices
     assert all(cache.stats().device_bytes[f"cuda:{gpu}"] <= size for gpu, size in budget.items())
-    assert all(layer.store.link.downloaded_bytes for layer in cache.layers)
+    assert all(any(s.tier is Tier.HOST for s in layer.store.segments) for layer in cache.layers)
 
 
 @pytest.mark.parametrize("fixed", [False, True])
@@ -78,7 +79,10 @@ def test_a_long_prompt_fits_on_a_small_first_gpu(machine):
 
 
 def test_the_first_keys_decide_a_layers_device_not_the_hint():
-    resolver = DeviceResolver(tiny_model().model)
+    model = tiny_model().model
+    assert DeviceResolver(model).expected_device(9) == torch.device("cpu")
+    model.layers[3].to("meta")
+    resolver = DeviceResolver(model)
     assert resolver.expected_device(1) == torch.device("cpu")
     assert resolver.expected_device(9) == META
     resolver.place(1, torch.device("cuda", 3))

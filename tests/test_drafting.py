@@ -10,7 +10,7 @@ from transformers.generation import BaseStreamer
 
 import kvoffload
 from kvoffload import BudgetError, KVOffloadError, OffloadedCache
-from kvoffload.cache.sequence import Kind
+from kvoffload.cache.step import Kind
 from kvoffload.generation import draft_policy, drafting
 from tests import models
 from tests.models import (

@@ -10,7 +10,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 
 import numba
 import pytest
@@ -18,9 +17,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from kvoffload import host_kernel
-from kvoffload.attention import host
-from kvoffload.attention.device import Scoring
-from kvoffload.host_kernel import build, threads
+from kvoffload.host_kernel import build
 from kvoffload.records import Layout, Piece
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.int8]
@@ -284,7 +281,8 @@ def test_records_may_end_at_unmapped_memory(dtype, key_width, value_width, group
 def test_nothing_is_read_before_it_is_written_or_written_outside_a_buffer(seed, monkeypatch):
     fenced = []
 
-    def between_fences(like, *shape, dtype=None):
+    def between_fences(like, shape, dtype=None):
+        shape = shape if isinstance(shape, tuple) else (shape,)
         whole = torch.full((math.prod(shape) + 2048,), math.nan, dtype=dtype or like.dtype)
         fenced.append(whole)
         return whole[1024:-1024].view(shape)
@@ -300,10 +298,12 @@ def test_nothing_is_read_before_it_is_written_or_written_outside_a_buffer(seed, 
 def test_long_steps_are_attended_to_in_parts(query_heads):
     num_queries, records = 1500 // query_heads, make_records(400, 2, 2, 32, torch.float32)
     query, pieces, position = torch.randn(2, query_heads, num_queries, 16), [Piece(records, 0)], 400 - num_queries
-    store = SimpleNamespace(layout=layout_of(query, pieces, 16))
     expected = reference(query, pieces, 16, scale=0.25, position=position)
     importance = host_kernel.Importance(torch.full((2, 2, 400), -math.inf), expected[1].float())
-    assert_matches(host.attend(store, pieces, query, position, Scoring(0.25), importance=importance), expected)
+    layout = layout_of(query, pieces, 16)
+    assert_matches(
+        host_kernel.attend(query, pieces, layout, scale=0.25, position=position, importance=importance), expected
+    )
     weights = scores_and_values(query, pieces, 16, scale=0.25, position=position)[0].softmax(-1)
     torch.testing.assert_close(importance.tokens.exp(), weights.amax((1, 3)).float())
 
@@ -346,7 +346,7 @@ def test_malformed_importance_is_refused(tokens, baseline):
 @pytest.mark.parametrize("openmp", [True, False])
 def test_concurrent_calls_give_identical_results(openmp, monkeypatch):
     if not openmp:
-        monkeypatch.setattr(threads, "_openmp_parallel", lambda: None)
+        monkeypatch.setattr(host_kernel, "_openmp_parallel", lambda: None)
     torch.set_num_threads(3)
     pieces, query = [Piece(make_records(4000, 2, 2, 128, torch.bfloat16), 0)], torch.randn(2, 8, 1, 64)
 

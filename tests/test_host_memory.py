@@ -9,7 +9,7 @@ import torch
 
 import kvoffload
 from kvoffload import BudgetError, OffloadedCache
-from kvoffload.transfer import host_memory
+from kvoffload.transfer import host_memory, link
 from tests.models import assert_same, kv_bytes, offloading, on_gpus, prompt, run, tiny_model, to_gpu
 from tests.simulator import Machine
 
@@ -28,7 +28,7 @@ def test_memory_has_the_exact_size_and_goes_back_to_the_system(gpus):
 
 def test_memory_that_is_dropped_waits_for_its_copy(machine):
     source, stream = torch.ones(1000, device=GPU), torch.cuda.current_stream()
-    host_memory.copy_async(host_memory.allocate_host((1000,), torch.float32, GPU), source, stream)
+    link.copy_async(host_memory.allocate_host((1000,), torch.float32, GPU), source, stream)
     assert [launch.kind for launch in machine.log[-2:]] == ["download", "sync"]
     assert machine.host_bytes == 0
 
@@ -58,7 +58,7 @@ def test_an_interrupt_while_pinning_leaves_nothing_registered(machine, monkeypat
 def test_a_refusal_leaves_room_for_others_to_pin(machine):
     machine.pin_limit = 10_000
     tensors = [host_memory.allocate_host((1000,), torch.uint8, GPU).fill_(index) for index in range(30)]
-    assert sum(map(host_memory.is_pinned, tensors)) == 5
+    assert sum(tensor.is_pinned() for tensor in tensors) == 5
     assert [int(tensor.max()) for tensor in tensors] == list(range(30))
     assert torch.ones(1000, pin_memory=True).cuda().sum() == 1000
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from kvoffload import KVOffloadError
 from kvoffload.pipeline import lifelines
-from kvoffload.pipeline.channel import Channel, Kind
+from kvoffload.pipeline.channel import Channel, Message
 from tests.ranks import LOOPBACK
 from tests.ranks.hosts import ADDRESSES, NoNamespacesError, launch_on_hosts
 
@@ -70,10 +70,10 @@ def test_a_receive_by_nccl_holds_the_stream_only_once_it_has_arrived(machine, ch
         return work
 
     receivers_group.recv.side_effect = start_receiving
-    sender.send(Kind.HIDDEN_STATES, torch.ones(2, 3, device="cuda"), 1)
+    sender.send(Message.HIDDEN_STATES, torch.ones(2, 3, device="cuda"), 1)
     outcome = nullcontext() if arrives else pytest.raises(KVOffloadError, match="lost rank 0")
     with outcome, receiver.open(), torch.cuda.stream(stream):
-        assert receiver.receive(Kind.HIDDEN_STATES, 0, torch.device("cuda")).shape == (2, 3)
+        assert receiver.receive(Message.HIDDEN_STATES, 0, torch.device("cuda")).shape == (2, 3)
     assert streams == [stream]
     assert work.wait.called == arrives
     assert senders_group.abort.called == receivers_group.abort.called == (not arrives)
@@ -84,7 +84,7 @@ def test_a_peer_behind_a_firewall_is_waited_for_with_a_warning(channels, monkeyp
     (first, _), (last, _) = channels
     with pytest.warns(UserWarning, match="will not notice"):
         connect(first, last)
-    threading.Timer(2.5, last.send, (Kind.RESULT, torch.tensor(7), 0)).start()
+    threading.Timer(2.5, last.send, (Message.RESULT, torch.tensor(7), 0)).start()
     assert first.from_last(None) == 7
 
 

@@ -59,8 +59,7 @@ def by_pieces(query, records, padding, softcap=None, rows=None):
     layout, merger = Layout(HEADS, WIDTH, WIDTH, query.dtype, query.dtype), Merger(eager=False)
     scoring = Scoring(SCALE, softcap=softcap, padding=on_gpu(padding))
     queries = Queries(query.cuda(), len(records) - query.shape[2], layout, scoring)
-    for partial in queries.attend(Piece(records.cuda(), 0, rows)):
-        merger.add(partial)
+    queries.attend(Piece(records.cuda(), 0, rows), merger)
     return merger.result().output
 
 

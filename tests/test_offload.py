@@ -7,7 +7,7 @@ import torch
 from transformers import DynamicCache
 
 from kvoffload import OffloadedCache, ResidentCache
-from kvoffload.attention import host
+from kvoffload.attention import route
 from tests.models import (
     assert_close,
     assert_same,
@@ -144,7 +144,7 @@ def test_direct_updates_return_whole_real_tensors(gpus):
 @pytest.mark.parametrize("by_host_kernel", [False, True])
 @pytest.mark.parametrize(("family", "attention"), [("llama", None), ("gemma2", "eager"), ("gpt_oss", "eager")])
 def test_both_routes_of_prefill_without_a_gpu(family, attention, by_host_kernel, monkeypatch, tmp_path):
-    monkeypatch.setattr(host, "_BEATS_TORCH_AT_PREFILL", by_host_kernel)
+    monkeypatch.setattr(route, "_BEATS_TORCH_AT_PREFILL", by_host_kernel)
     model, inputs = tiny_model(family, attention=attention), prompt(300, (0, 170))
     expected = run(model.generate, inputs, 3)
     assert_same(run(model.generate, inputs, 3, cache=OffloadedCache(model)), expected)

@@ -11,6 +11,7 @@ import torch
 from safetensors import safe_open
 from transformers import AutoModelForCausalLM
 
+import kvoffload
 from kvoffload import BudgetError, KVOffloadError, OffloadedCache, ResidentCache
 from kvoffload.prefix import files
 from tests.models import (
@@ -97,6 +98,26 @@ def test_a_file_of_version_1_opens_whole_and_is_reused(path, is_stock):
     actual = run(model.generate if is_stock else offloading(model), inputs, 1, cache=cache)
     assert_same(actual, expected, 2e-2 if kind == "int8" else 2e-4)
     assert counts in ([2], [2 + AGAIN])
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "falcon_h1"])
+@pytest.mark.parametrize("kv_dtype", [None, "int8"])
+def test_rows_that_shared_their_kv_load_under_the_budget_that_held_them(family, kv_dtype, tmp_path):
+    model, document = tiny_model(family), prompt(900)["input_ids"]
+    middles = torch.cat([prompt(100, seed=seed)["input_ids"] for seed in (1, 1, 1, 2, 2, 2)])
+    inputs = as_prompt(torch.cat((document.expand(6, -1), middles, prompt(5, (0,) * 6, seed=3)["input_ids"]), dim=1))
+    unlimited = OffloadedCache(model, kv_dtype=kv_dtype)
+    kvoffload.generate(model, **inputs, cache=unlimited, max_new_tokens=0)
+    budget = 2 * unlimited.stats().device_bytes["cpu"]
+    unlimited.save(tmp_path / "kv")
+    assert (tmp_path / "kv").stat().st_size > budget
+    longer = followed_by(inputs, prompt(3, (0,) * 6, seed=4))
+    loaded = OffloadedCache(model, budget=budget, kv_dtype=kv_dtype).load(tmp_path / "kv")
+    actual = run(offloading(model), longer, 2, cache=loaded)
+    assert loaded.stats().reused_tokens >= 1000
+    assert_same(actual, run(offloading(model), longer, 2, cache=unlimited), 2e-2 if kv_dtype else 2e-4)
+    if kv_dtype is None:
+        assert_same(actual, run(model.generate, longer, 2))
 
 
 def test_notes_and_ids_are_read_without_a_model(tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kvoffload.attention.split import Sample, Splits
+from kvoffload.attention.route import Router, Sample
 from kvoffload.records import Piece, Tier
 
 GPU, BYTES = torch.device("cuda", 0), 64 << 20
@@ -19,20 +19,20 @@ def teach(split, cpu_rate):
 
 
 def test_each_number_of_queries_has_its_own_rate():
-    splits = Splits()
-    teach(splits.of(GPU, piece(), 1), 60e9)
-    teach(splits.of(GPU, piece(), 17), 5e9)
-    assert splits.of(GPU, piece(), 1).cpu_share(BYTES) == pytest.approx(0.75)
-    assert splits.of(GPU, piece(), 17).cpu_share(BYTES) == pytest.approx(0.2)
+    router = Router("auto")
+    teach(router.split_for(GPU, piece(), 1), 60e9)
+    teach(router.split_for(GPU, piece(), 17), 5e9)
+    assert router.split_for(GPU, piece(), 1).cpu_share(BYTES) == pytest.approx(0.75)
+    assert router.split_for(GPU, piece(), 17).cpu_share(BYTES) == pytest.approx(0.2)
     # Rows that share KV add queries to it, and rows with KV of their own do not.
-    assert splits.of(GPU, piece(1, (0,) * 17), 1).cpu_share(BYTES) == pytest.approx(0.2)
-    assert splits.of(GPU, piece(17), 1).cpu_share(BYTES) == pytest.approx(0.75)
+    assert router.split_for(GPU, piece(1, (0,) * 17), 1).cpu_share(BYTES) == pytest.approx(0.2)
+    assert router.split_for(GPU, piece(17), 1).cpu_share(BYTES) == pytest.approx(0.75)
 
 
 @pytest.mark.parametrize(
     ("device", "other"), [(torch.device("cuda", 1), piece()), (GPU, piece(dtype=torch.int8)), (GPU, piece(heads=1))]
 )
 def test_other_links_and_records_are_measured_apart(device, other):
-    splits = Splits()
-    teach(splits.of(GPU, piece(), 1), 60e9)
-    assert splits.of(device, other, 1).wants_sample(BYTES)
+    router = Router("auto")
+    teach(router.split_for(GPU, piece(), 1), 60e9)
+    assert router.split_for(device, other, 1).wants_sample(BYTES)

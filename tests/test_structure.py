@@ -1,15 +1,18 @@
-"""What is known of other libraries' internals, and of particular families, is each kept in one module."""
+"""What is known of other libraries, of families and of pipelines is each kept in one place. A token's way is short."""
 
 import ast
 import re
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
+import kvoffload
 from device_maps import compat
-from kvoffload import KVOffloadError
+from kvoffload import KVOffloadError, OffloadedCache
+from tests.models import on_gpus, prompt, tiny_model
 
 ROOT = Path(__file__).parents[1]
 TREES = {
@@ -59,6 +62,32 @@ def test_family_names_are_only_in_families():
     found = files_with(families.__contains__, strings_in)
     assert found.pop("kvoffload/hf/families.py")
     assert found == {}
+
+
+def test_only_the_pipeline_package_asks_whether_a_model_is_pipelined():
+    found = files_with({"pipeline_stage", "pp_size", "PipelineRanks", "stage_of", "local_layers"}.__contains__)
+    assert {path.rpartition("/")[0] for path in found} == {"kvoffload/pipeline"}
+
+
+@pytest.mark.parametrize("decode", ["auto", "host", "prefetch"])
+def test_an_offloaded_token_takes_a_short_way(machine, decode):
+    model = on_gpus(tiny_model(num_hidden_layers=2), [0])
+    cache, inputs = OffloadedCache(model, budget=150_000, decode=decode), prompt(300, device="cuda:0")
+    kvoffload.generate(model, **inputs, cache=cache, max_new_tokens=20, draft=False)
+    assert cache.stats().host_bytes > cache.stats().tokens * 100
+    steps = []
+    for _ in range(5):
+        steps.append(files := [])
+        sys.setprofile(lambda frame, event, _, files=files: event == "call" and files.append(frame.f_code.co_filename))
+        try:
+            model(inputs["input_ids"][:, :1], cache=cache)
+        finally:
+            sys.setprofile(None)
+    own = {str(ROOT / path) for path in TREES}
+    # The median step, since now and then one moves a block or plans again.
+    calls = sorted(([file for file in files if file in own] for files in steps), key=len)[2]
+    assert 10 < len(set(calls)) <= 20
+    assert len(calls) <= 400
 
 
 def test_a_missing_name_is_one_error_with_the_versions():

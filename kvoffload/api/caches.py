@@ -81,14 +81,17 @@ class OffloadedCache(_AttachedCache):
             raise ValueError(f"decode must be one of {get_args(Decode)}, not {decode!r}.")
         if kv_dtype not in (None, "int8"):
             raise ValueError(f"kv_dtype must be None or 'int8', not {kv_dtype!r}.")
-        if budget is None:
-            raise ValueError("budget must be 'auto', a size or a dict of sizes, not None.")
         folder = None if offload_folder is None else Path(offload_folder).expanduser().absolute()
-        super().__init__(model, folder=folder, budget=budget, decode=decode, int8=kv_dtype == "int8")
+        super().__init__(model, folder=folder, budget=_given(budget), decode=decode, int8=kv_dtype == "int8")
 
 
 def temporary_cache(model: nn.Module, budget: Budget) -> BlockCache | Seq2SeqCache:
     """For one call, so it keeps no transcript."""
+    return _AttachedCache(model, budget=_given(budget), remembers=False)
+
+
+def _given(budget: Budget) -> Budget:
+    """Inside, `None` stands for a cache that never offloads."""
     if budget is None:
         raise ValueError("budget must be 'auto', a size or a dict of sizes, not None.")
-    return _AttachedCache(model, budget=budget, remembers=False)
+    return budget

@@ -4,14 +4,14 @@ import inspect
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any
 
-from torch import Tensor, nn
+from torch import LongTensor, Tensor, nn
 from transformers import CompileConfig, GenerationConfig, PreTrainedModel
 from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput, GenerationMixin
 
 from device_maps import compat
 from kvoffload.api.caches import temporary_cache
 from kvoffload.api.prefix_store import PrefixStore
-from kvoffload.cache.sequence import Kind, PassEnded, Step
+from kvoffload.cache.step import Kind, PassEnded, Step
 from kvoffload.generation import compiled, relay
 from kvoffload.generation.drafting import Draft, drafting
 from kvoffload.generation.opening import Opening, Request, request_on, serving
@@ -118,8 +118,11 @@ class _EndHeldBack(BaseStreamer):
     """Whoever drains a streamer may use the cache as soon as it ends, so it ends only once the cache is free."""
 
     def __init__(self, streamer: BaseStreamer) -> None:
-        self.put = streamer.put
+        self._streamer = streamer
         self.has_ended = False
+
+    def put(self, value: Tensor) -> None:
+        self._streamer.put(value)
 
     def end(self) -> None:
         self.has_ended = True
@@ -129,7 +132,7 @@ def only_reading(scores: Scores | None = None) -> dict[str, Any]:
     """The arguments that make `generate` stop after the prompt."""
 
     def loop(
-        model: PreTrainedModel, input_ids: Tensor, generation_config: GenerationConfig, **model_kwargs: Any
+        model: PreTrainedModel, input_ids: LongTensor, generation_config: GenerationConfig, **model_kwargs: Any
     ) -> Tensor | GenerateDecoderOnlyOutput:
         del model_kwargs["logits_processor"], model_kwargs["stopping_criteria"]
         model_kwargs["cache"].request.scores, cache = scores, model_kwargs["cache"].cache

@@ -9,7 +9,7 @@ from kvoffload.api.prefix_store import PrefixStore
 from kvoffload.generation.scoring import Scores
 from kvoffload.hf.cache import BlockCache
 from kvoffload.hf.model import pretrained_in
-from kvoffload.pipeline.ranks import ranks_of
+from kvoffload.pipeline.ranks import Feature, ranks_of
 from kvoffload.store.limits import Budget
 
 
@@ -36,7 +36,7 @@ def score(
         fp32 `[batch, tokens - 1]`, or `[batch, last]`. It is 0 at padding, and for a row's first token behind it.
     """
     pretrained = pretrained_in(model)
-    if pretrained.config.is_encoder_decoder or ranks_of(pretrained).num_stages > 1:
+    if pretrained.config.is_encoder_decoder or not ranks_of(pretrained).allows(Feature.SCORING):
         raise UnsupportedModelError("score needs a decoder-only model whose layers are all in this process.")
     if not isinstance(input_ids, Tensor) or input_ids.ndim != 2 or input_ids.is_floating_point():
         raise ValueError("input_ids must be an integer tensor of shape [batch, tokens].")

@@ -11,7 +11,6 @@ from device_maps import compat
 from device_maps.errors import over_capacity
 from kvoffload import host_kernel
 from kvoffload.attention import kernels
-from kvoffload.attention.backends import backends_for
 from kvoffload.attention.device import Queries, Scoring
 from kvoffload.attention.partial import MASKED, Merger, Stack, merge
 from kvoffload.records import Layout, Piece
@@ -19,7 +18,7 @@ from kvoffload.records import Layout, Piece
 _MAX_ELEMENTS = 1 << 31  # The memory-efficient kernel indexes with 32 bits.
 
 
-def is_supported(records: Tensor, query: Tensor, value_width: int) -> bool:
+def is_supported(query: Tensor) -> bool:
     return query.is_cuda or (query.is_cpu and query.dtype != torch.float64)
 
 
@@ -64,7 +63,7 @@ def _attend(
 ) -> Tensor:
     """The output, in the order `[batch, query_heads, value_width]`."""
     capacity, batch_size, heads, _ = records.shape
-    backends, group = backends_for(query, layout.value_width), query.shape[1] // heads
+    backends, group = kernels.backends_for(query, layout.value_width), query.shape[1] // heads
     # Variable-length kernels have no batch stride, so the rows become more heads of one sequence.
     keys, values = layout.halves(records.flatten(1, 2))
     if backends.is_nvidia and backends.dtype == records.dtype:
@@ -78,8 +77,7 @@ def _attend(
     visible = torch.arange(capacity, device=records.device).unsqueeze(0) < length
     scoring = Scoring(scale, padding=visible if padding is None else visible & padding)
     merger = Merger(eager=False)
-    for partial in Queries(query, capacity - 1, layout, scoring).attend(Piece(records, 0)):
-        merger.add(partial)
+    Queries(query, capacity - 1, layout, scoring).attend(Piece(records, 0), merger)
     return merger.result().output
 
 

@@ -1,5 +1,6 @@
 """One step's queries, attending to pieces that are on their device."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,9 +9,8 @@ from torch import Tensor
 
 from device_maps.footprint import WINDOW_TILE
 from kvoffload.attention import kernels
-from kvoffload.attention.backends import backends_for
 from kvoffload.attention.lens import Lens
-from kvoffload.attention.partial import MASKED, Partial, Stack, merge
+from kvoffload.attention.partial import MASKED, Merger, Partial, Stack, join_queries, merge
 from kvoffload.records import Layout, Piece, runs_of
 from kvoffload.transfer.link import gather_rows
 
@@ -47,7 +47,7 @@ class Queries:
         """`query` is `[batch, query_heads, queries, width]`, the first of them at `position`."""
         self._stored, layout = layout, layout if scoring.lens is None else scoring.lens.layout
         query = query.to(layout.dtype)
-        self._backends = backends_for(query, layout.value_width)
+        self._backends = kernels.backends_for(query, layout.value_width)
         self._query = query.to(self._backends.dtype).contiguous().unflatten(1, (layout.heads, -1))
         self._position = position
         self._length = query.shape[2]
@@ -55,39 +55,47 @@ class Queries:
         self._scoring = scoring
         padding = scoring.padding
         self._bias = None if padding is None else kernels.bias_from(padding, self._backends.dtype).unsqueeze(1)
+        has_bias = padding is not None or scoring.selected is not None
+        self._is_fused = kernels.is_fused(self._backends, has_bias=has_bias, softcap=scoring.softcap)
+        self._kernel = functools.partial(kernels.attend, self._backends, scoring.scale, scoring.softcap)
+        expands = scoring.lens is not None and scoring.lens.expand is not None
+        self._decodes_plainly = self._length == 1 and self._is_fused and scoring.selected is None and not expands
 
-    def attend(self, piece: Piece) -> Iterator[Partial | Stack]:
-        """Results for a `Merger`, which together cover `piece`."""
-        lens = self._scoring.lens
-        if lens is None or not lens.converts(piece):
-            return self._attend_piece(piece)
-        return self._attend_through(lens, piece)
+    def attend(self, piece: Piece, merger: Merger) -> None:
+        """Gives `merger` results that together cover `piece`."""
+        records, lens = piece.records, self._scoring.lens
+        is_ready = piece.rows is None and records.dtype == self._backends.dtype and records.nbytes <= _MAX_FUSED_BYTES
+        if self._decodes_plainly and is_ready and records.nbytes:  # One kernel, as for most runs of most steps.
+            bias = None if self._bias is None else self._bias_of(piece)
+            merger.add(*self._kernel(self._query, *self._layout.split(records), bias, False))
+        elif lens is None or not lens.converts(piece):
+            self._attend_piece(piece, merger)
+        else:
+            for run in lens.runs(piece, self._stored, self._position):
+                self._attend_piece(run, converted := Merger(eager=False))
+                del run
+                # All query heads are one group of the stored head, however many heads it was expanded to.
+                by_stored_head = (self._stored.heads, -1)
+                merger.add(Partial(*(part.flatten(1, 2).unflatten(1, by_stored_head) for part in converted.result())))
+                del converted
 
-    def _attend_through(self, lens: Lens, piece: Piece) -> Iterator[Partial | Stack]:
-        for run in lens.runs(piece, self._stored, self._position):
-            # All query heads are one group of the stored head, however many heads it was expanded to.
-            result = merge(list(self._attend_piece(run)))
-            del run
-            yield Partial(*(part.flatten(1, 2).unflatten(1, (self._stored.heads, -1)) for part in result))
-            del result
-
-    def _attend_piece(self, piece: Piece) -> Iterator[Partial | Stack]:
+    def _attend_piece(self, piece: Piece, merger: Merger) -> None:
         if (selected := self._scoring.selected) is not None:
             for run in runs_of([piece], self._max_bytes(piece)):
                 bias = kernels.bias_from(selected[:, :, run.start : run.end], self._backends.dtype)
-                yield from self._attend(self._query, run, bias, causal=False)
+                merger.add(*self._attend(self._query, run, bias, causal=False))
             return
         if self._length > 1 and piece.start < self._position < piece.end:
-            yield from self._attend_piece(piece.between(piece.start, self._position))
+            self._attend_piece(piece.between(piece.start, self._position), merger)
             piece = piece.between(self._position, piece.end)
         window = self._scoring.window
         if self._length > 1 and window is not None and piece.start <= self._position + self._length - 1 - window:
-            yield self._through_window(piece, window)
+            merger.add(self._through_window(piece, window))
         elif self._length > 1 and piece.start == self._position:
-            yield from self._attend(self._query, piece, self._bias_of(piece), causal=True)
+            merger.add(*self._attend(self._query, piece, self._bias_of(piece), causal=True))
         else:
             for run in self._runs(piece):
-                yield from self._attend(self._query, run, self._bias_of(run), causal=False)
+                merger.add(*self._attend(self._query, run, self._bias_of(run), causal=False))
 
     def _runs(self, piece: Piece) -> Iterator[Piece]:
         for run in runs_of([piece], self._max_bytes(piece)):
@@ -98,12 +106,8 @@ class Queries:
                 yield run
 
     def _max_bytes(self, piece: Piece) -> int:
-        has_bias = self._bias is not None or self._scoring.selected is not None
-        is_copied = (
-            piece.records.dtype != self._backends.dtype
-            or not kernels.is_fused(self._backends, has_bias=has_bias, softcap=self._scoring.softcap)
-            or (piece.rows is not None and _repeated_rows(piece.rows) is None)
-        )
+        is_gathered = piece.rows is not None and _repeated_rows(piece.rows) is None
+        is_copied = is_gathered or piece.records.dtype != self._backends.dtype or not self._is_fused
         return _MAX_COPIED_BYTES if is_copied else _MAX_FUSED_BYTES
 
     def _bias_of(self, piece: Piece) -> Tensor | None:
@@ -125,7 +129,7 @@ class Queries:
             if self._scoring.padding is not None:
                 visible = visible & self._scoring.padding[:, None, seen.start : seen.end]
             tiles.append(merge(self._attend(query, seen, kernels.bias_from(visible, query.dtype), causal=False)))
-        return kernels.join_queries(tiles)
+        return join_queries(tiles)
 
     def _attend(self, query: Tensor, piece: Piece, bias: Tensor | None, *, causal: bool) -> list[Partial | Stack]:
         records, repeats = piece.records, 1
@@ -138,10 +142,7 @@ class Queries:
         keys, values = self._layout.split(records)
 
         def run(query: Tensor, bias: Tensor | None) -> list[Partial | Stack]:
-            scoring = self._scoring
-            return kernels.attend(
-                query, keys, values, scale=scoring.scale, bias=bias, causal=causal, softcap=scoring.softcap
-            )
+            return self._kernel(query, keys, values, bias, causal)
 
         if repeats == 1:
             return run(query, bias)

@@ -1,4 +1,4 @@
-"""torch's attention kernels behind one signature that also returns the log-sum-exp.
+"""torch's attention kernels: which of them run on a device, and one signature that also returns the log-sum-exp.
 
 Queries are `[rows, kv_heads, group, queries, width]`; keys and values are `[rows, kv_heads, tokens, width]`;
 a bias is `[rows or 1, queries or 1, tokens]`. Causal calls are square, so the kernels' different alignments
@@ -7,13 +7,17 @@ agree. No route copies KV heads to match the query heads.
 
 import functools
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend
 
 from device_maps import compat
-from kvoffload.attention.backends import Backends, backends_for
 from kvoffload.attention.partial import MASKED, Partial, Stack, merge
+from kvoffload.attention.products import attend_by_products
 
 # Over fewer keys, launching the merge would take the host longer than splitting saves the GPU.
 MIN_SPLIT_TOKENS = 4096
@@ -22,39 +26,87 @@ _QUERIES_PER_BLOCK = 64
 _SPLIT_GRANULE = 64
 # cuDNN builds a plan for each shape, which only this many queries and keys repay.
 _CUDNN_TOKENS = 1024
-# The fp32 scores that the plain route may hold at once, however few the queries are.
-_MAX_SCORES = 1 << 22
 _BIAS_ALIGNMENT = 16
 
 
+class Backends(NamedTuple):
+    """The kernels for one device, dtype and pair of head widths."""
+
+    dtype: torch.dtype
+    """What they compute in. It is fp32 for bf16 on a card that has no bf16 kernel."""
+    flash: Callable[..., tuple[Tensor, ...]] | None = None
+    """Takes grouped heads, and on a GPU no bias."""
+    has_efficient: bool = False
+    """Takes a bias, but only equal head counts."""
+    prefers_cudnn: bool = False
+    multiprocessors: int = 0
+    is_nvidia: bool = False
+    """Only NVIDIA's flash splits long keys over the GPU, and only NVIDIA's kernels read lengths from the device."""
+
+
+def backends_for(query: Tensor, value_width: int) -> Backends:
+    """That depends on the build too, so torch is asked."""
+    return _ask(
+        query.device,
+        query.dtype,
+        query.shape[-1],
+        value_width,
+        # torch's answers follow these switches, so each setting has its own.
+        cuda.flash_sdp_enabled(),
+        cuda.mem_efficient_sdp_enabled(),
+        cuda.cudnn_sdp_enabled(),
+    )
+
+
+@functools.cache
+def _ask(device: torch.device, dtype: torch.dtype, key_width: int, value_width: int, *switches: bool) -> Backends:
+    if device.type == "cpu" and key_width == value_width:
+        return Backends(dtype, compat.cpu_flash_attention)
+    if device.type != "cuda":
+        return Backends(dtype)
+    multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+    if key_width % 8 or value_width % 8:  # torch would pad copies of the KV, which the kernels themselves do not.
+        return Backends(dtype, multiprocessors=multiprocessors)
+    keys, values = (
+        torch.empty(width, dtype=dtype, device=device).expand(1, 1, 1024, width) for width in (key_width, value_width)
+    )
+    params = cuda.SDPAParams(keys, keys, values, None, 0.0, False, False)
+    with torch.cuda.device(device):  # torch answers for the current one.
+        has_flash, has_efficient = cuda.can_use_flash_attention(params), cuda.can_use_efficient_attention(params)
+        prefers_cudnn = cuda.can_use_cudnn_attention(params) and (
+            compat.choose_attention(keys, keys, values) == SDPBackend.CUDNN_ATTENTION.value
+        )
+    if dtype == torch.bfloat16 and not (has_flash or has_efficient):
+        return _ask(device, torch.float32, key_width, value_width, *switches)  # fp16 could overflow.
+    flash = compat.flash_attention if has_flash else None
+    return Backends(dtype, flash, has_efficient, prefers_cudnn, multiprocessors, torch.version.hip is None)
+
+
 def attend(
+    backends: Backends,
+    scale: float,
+    softcap: float | None,
     query: Tensor,
     keys: Tensor,
     values: Tensor,
-    *,
-    scale: float,
     bias: Tensor | None,
     causal: bool,
-    softcap: float | None,
 ) -> list[Partial | Stack]:
-    """Results to merge. `query` and `bias` have the dtype that `backends_for` names, to which the KV is converted."""
-    backends = backends_for(query, values.shape[-1])
-    rows, heads, group, length, _ = query.shape
+    """Results to merge. `query` and `bias` have the dtype of `backends`, to which the KV is converted."""
+    (rows, heads, group, length, _), tokens = query.shape, keys.shape[2]
     if bias is not None:
         bias = bias.unsqueeze(1)
     call = functools.partial(_attend_once, backends, scale, causal, softcap)
     splits_itself = backends.is_nvidia and backends.flash and bias is None and softcap is None
-    step = split_tokens(backends, rows * heads, group * length, keys.shape[2])
-    if splits_itself or step == keys.shape[2] or not _folds(bias, causal):
+    is_whole = splits_itself or tokens < MIN_SPLIT_TOKENS or causal or (bias is not None and bias.shape[2] > 1)
+    if is_whole or (step := split_tokens(backends, rows * heads, group * length, tokens)) == tokens:
         return [call(query, keys, values, bias)]
     if rows == 1 or keys.stride(0) == heads * keys.stride(1):
         return _attend_in_splits(call, step, query, keys, values, bias)
     # These rows have gaps between them, as in beam search, so they cannot be viewed as more heads.
     biases = [None] * rows if bias is None else bias[:, 0].expand(rows, -1, -1).split(1)
-    each = [
-        merge(attend(*row, scale=scale, bias=row_bias, causal=False, softcap=softcap))
-        for *row, row_bias in zip(query.split(1), keys.split(1), values.split(1), biases, strict=True)
-    ]
+    by_row = zip(query.split(1), keys.split(1), values.split(1), biases, strict=True)
+    each = [merge(attend(backends, scale, softcap, *row, False)) for row in by_row]
     return [Partial(*map(torch.cat, zip(*each, strict=True)))]
 
 
@@ -93,17 +145,6 @@ def bias_from(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return padded[..., :tokens].masked_fill_(visible, 0)
 
 
-def join_queries(tiles: list[Partial]) -> Partial:
-    if len(tiles) == 1:
-        return tiles[0]
-    return Partial(*map(functools.partial(torch.cat, dim=3), zip(*tiles, strict=True)))
-
-
-def _folds(bias: Tensor | None, causal: bool) -> bool:
-    """Where all queries see the same keys, a group is just more queries, and its KV is read once."""
-    return not causal and (bias is None or bias.shape[2] == 1)
-
-
 def _attend_in_splits(
     call: functools.partial[Partial], step: int, query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None
 ) -> list[Partial | Stack]:
@@ -136,22 +177,24 @@ def _attend_once(
     bias: Tensor | None,
 ) -> Partial:
     """Here a bias is `[rows or 1, kv_heads or 1, queries or 1, tokens]`."""
-    if not is_fused(backends, has_bias=bias is not None, softcap=softcap):
-        return _plain(query, keys, values, scale, bias, causal, softcap)
+    flash = backends.flash if bias is None or query.is_cpu else None
+    if softcap is not None or not (flash or backends.has_efficient):
+        return attend_by_products(query, keys, values, scale, bias, causal, softcap)
     if keys.dtype != query.dtype:
         keys, values = keys.to(query.dtype), values.to(query.dtype)
     shape = _, heads, group, length = query.shape[:4]
-    tokens, folds = keys.shape[2], _folds(bias, causal)
+    tokens, folds = keys.shape[2], not causal and (bias is None or bias.shape[2] == 1)
     is_long = backends.prefers_cudnn and tokens >= _CUDNN_TOKENS
     by_cudnn = is_long and bias is None and (causal or cudnn_tokens(backends, length, tokens) == tokens)
     if by_cudnn and not torch.are_deterministic_algorithms_enabled():
         output, lse, *_ = compat.cudnn_attention(
             query.flatten(1, 2), keys, values, None, True, 0.0, causal, scale=scale
         )
-    elif backends.flash and (bias is None or query.is_cpu):
+    elif flash:
+        # Where all queries see the same keys, a group is just more queries, and its KV is read once.
         flat = query.flatten(2, 3) if folds else query.flatten(1, 2)
         mask = {} if bias is None else {"attn_mask": bias}
-        output, lse, *_ = backends.flash(flat, keys, values, 0.0, causal, scale=scale, **mask)
+        output, lse, *_ = flash(flat, keys, values, 0.0, causal, scale=scale, **mask)
     elif folds or group == 1:
         output, lse = _efficient(query.flatten(2, 3), keys, values, scale, bias, causal)
     else:
@@ -177,39 +220,3 @@ def _aligned(bias: Tensor) -> Tensor:
         return bias
     *leading, tokens = bias.shape
     return bias.new_empty((*leading, tokens + -tokens % _BIAS_ALIGNMENT))[..., :tokens].copy_(bias)
-
-
-def _plain(
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    scale: float,
-    bias: Tensor | None,
-    causal: bool,
-    softcap: float | None,
-) -> Partial:
-    """Matrix products, for what no fused kernel takes. torch has none that soft-caps and needs no compiler."""
-    dtype = torch.promote_types(query.dtype, torch.float32)
-    keys, values = (states.to(dtype, memory_format=torch.contiguous_format).contiguous() for states in (keys, values))
-    rows, heads, group, length, _ = query.shape
-    # A GPU needs large tiles to hide their launches. These take about as much as the layer's MLP does afterwards.
-    max_scores = _MAX_SCORES if query.is_cpu else max(_MAX_SCORES, 4 * query.numel())
-    step = max(1, max_scores // (rows * heads * group * keys.shape[2]))
-    tiles = []
-    for start in range(0, length, step):
-        tile = query[:, :, :, start : start + step].to(dtype) * (scale / (softcap or 1))
-        count = tile.shape[3]
-        tokens = start + count if causal else keys.shape[2]
-        scores = (tile.flatten(2, 3) @ keys[:, :, :tokens].mT).unflatten(2, (group, -1))
-        if softcap is not None:
-            scores.tanh_().mul_(softcap)
-        if bias is not None:
-            scores += (bias if bias.shape[2] == 1 else bias[:, :, start : start + step])[:, :, None, :, :tokens]
-        if causal:
-            scores[..., start:].masked_fill_(scores.new_ones((count, count), dtype=torch.bool).triu_(1), MASKED)
-        highest = scores.amax(-1, keepdim=True)
-        total = scores.sub_(highest).exp_().sum(-1, keepdim=True)
-        output = (scores.flatten(2, 3) @ values[:, :, :tokens]).unflatten(2, (group, -1)).div_(total)
-        tiles.append(Partial(output, total.log_().add_(highest).squeeze(-1)))
-        del scores  # Or two tiles would be held at once.
-    return join_queries(tiles)

@@ -38,7 +38,7 @@ class Stack(NamedTuple):
 def merge(parts: list[Partial | Stack]) -> Partial:
     if len(parts) == 1 and isinstance(parts[0], Partial):
         return parts[0]
-    if any(isinstance(part, Stack) for part in parts):
+    if Stack in map(type, parts):
         stacks = [part if isinstance(part, Stack) else Stack(part.output[None], part.lse[None]) for part in parts]
         outputs, lses = stacks[0] if len(stacks) == 1 else map(torch.cat, zip(*stacks, strict=True))
     elif len(parts) == 2:
@@ -51,6 +51,12 @@ def merge(parts: list[Partial | Stack]) -> Partial:
     return Partial((outputs * lses.softmax(0).unsqueeze(-1)).sum(0), lses.logsumexp(0))
 
 
+def join_queries(tiles: list[Partial]) -> Partial:
+    if len(tiles) == 1:
+        return tiles[0]
+    return Partial(*(torch.cat(parts, dim=3) for parts in zip(*tiles, strict=True)))
+
+
 class Merger:
     """Collects partial results, and merges them before they take much memory."""
 
@@ -60,12 +66,13 @@ class Merger:
         self._pending: list[Partial | Stack] = []
         self._stacked_bytes = 0
 
-    def add(self, part: Partial | Stack) -> None:
-        self._pending.append(part)
-        if isinstance(part, Stack):
-            self._stacked_bytes += part.output.nbytes
-        if len(self._pending) == self._max_pending or self._stacked_bytes > _MAX_STACKED_BYTES:
-            self._pending, self._stacked_bytes = [self.result()], 0
+    def add(self, *parts: Partial | Stack) -> None:
+        for part in parts:
+            self._pending.append(part)
+            if isinstance(part, Stack):
+                self._stacked_bytes += part.output.nbytes
+            if len(self._pending) == self._max_pending or self._stacked_bytes > _MAX_STACKED_BYTES:
+                self._pending, self._stacked_bytes = [self.result()], 0
 
     def result(self) -> Partial:
         return merge(self._pending)

@@ -10,28 +10,17 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from kvoffload.attention import host, route
+from kvoffload import host_kernel
 from kvoffload.attention.device import Queries, Scoring
 from kvoffload.attention.kernels import masked_score
 from kvoffload.attention.partial import Merger, Partial
 from kvoffload.attention.resident import attend_resident
-from kvoffload.attention.route import Decode
-from kvoffload.attention.split import Sample, Split, Splits
+from kvoffload.attention.route import Decode, Router, Sample, suits_host_kernel
 from kvoffload.attention.working_set import WorkingSet
 from kvoffload.host_kernel import Importance
 from kvoffload.records import Piece, Tier
 from kvoffload.store.store import Store
 from kvoffload.transfer.link import Fetch, gather_rows, send, wait_until_written
-
-
-class _Routes(NamedTuple):
-    resident: list[Piece]
-    streamed: list[Piece]
-    """Brought to the device."""
-    hosted: list[Piece]
-    """Attended to by the CPU."""
-    split: Split | None = None
-    """What divided them, if both lists were to get some."""
 
 
 class _Choice(NamedTuple):
@@ -43,14 +32,13 @@ class _Choice(NamedTuple):
 
 
 class Reader:
-    """Carries out the plan that `route` makes for each layer, and merges the processors' results.
+    """Sends each of a layer's pieces where the `Router` says, and merges the processors' results.
 
     While it reads one layer, it starts moving what the next layers will ask for.
     """
 
     def __init__(self, decode: Decode) -> None:
-        self.decode = decode
-        self._splits = Splits()
+        self.router = Router(decode)
         self._offloaded_reads: Counter[int] = Counter()
 
     @property
@@ -82,9 +70,9 @@ class Reader:
         if not is_resident:
             self._offloaded_reads[store.index] += 1
         # The host kernel takes no mask for each query.
-        if query.is_cpu and scoring.selected is None and host.suits(store, length, decodes):
-            if is_resident and scoring.sinks is None and choice is None:
-                return host.attend(store, pieces, query, position, scoring, dtype)[0]
+        if query.is_cpu and scoring.selected is None and suits_host_kernel(store, length, decodes):
+            if is_resident and scoring.sinks is None and choice is None and not _needs_lens(pieces, scoring):
+                return _by_host_kernel(store, pieces, query, position, scoring, dtype)[0]
             output, lse = self._on_cpu(store, pieces, query, position, scoring, decodes, choice)
         else:
             piece, padding = pieces[0], scoring.padding
@@ -112,7 +100,7 @@ class Reader:
         """`attend`, which also chooses the working set again."""
         length = query.shape[2]
         sample, sampled = working.with_new(pieces, length, scoring)
-        estimate = self._on_cpu if query.is_cpu and host.suits(store, length, True) else self._on_device
+        estimate = self._on_cpu if query.is_cpu and suits_host_kernel(store, length, True) else self._on_device
         baseline = estimate(store, sample, query, sample[-1].end - length, sampled, True, None).lse
         working.begin(pieces[-1].end - length)
         output = self.attend(store, pieces, query, scoring, True, _Choice(working, baseline))
@@ -150,9 +138,7 @@ class Reader:
         choice: _Choice | None,
     ) -> Partial:
         length = query.shape[2]
-        resident, streamed, hosted, split = self._route(store, pieces, length, decodes, scoring.selected is None)
-        if split and not (streamed and hosted and split.wants_sample(_bytes(streamed + hosted))):
-            split = None
+        resident, streamed, hosted, split = self.router.routes(store, pieces, length, decodes, scoring.selected is None)
         clock = [_time_when_idle(store)] if split else []
         # Fetched before any attention is queued, so that the CPU works while the link and the GPU do.
         fetch = None
@@ -164,9 +150,7 @@ class Reader:
         staged = store.on_device(streamed, () if split else self._upcoming(store, length, decodes))
         queries, merger = Queries(query, position, store.layout, scoring), Merger(eager=not decodes)
         for piece in chain(resident, staged):
-            for partial in queries.attend(piece):
-                merger.add(partial)
-                del partial  # In prefill it is as large as the queries.
+            queries.attend(piece, merger)
             if choice:
                 choice.working_set.weigh(piece, query, choice.baseline, scoring)
         if fetch is not None:
@@ -205,48 +189,50 @@ class Reader:
             weights = query.new_full((len(query), heads, position + query.shape[2]), -torch.inf, dtype=torch.float32)
             importance = Importance(weights, choice.baseline.flatten(1, 2).transpose(1, 2).contiguous())
         for group in chain([in_memory] if in_memory else [], ([run] for run in read)):
-            result = host.attend(store, group, query, position, scoring, importance=importance)
-            merger.add(Partial.from_host(*result, heads))
+            calls: Iterable[list[Piece]] = [group]
+            if scoring.lens is not None and _needs_lens(group, scoring):
+                calls = ([run] for piece in group for run in scoring.lens.runs(piece, store.layout, position))
+            for runs in calls:
+                result = _by_host_kernel(store, runs, query, position, scoring, torch.float32, importance)
+                merger.add(Partial.from_host(*result, heads))
             if choice:
                 choice.working_set.offer(group, weights[:, :, group[0].start : group[-1].end])
         return merger.result()
-
-    def _route(
-        self, store: Store, pieces: list[Piece], num_queries: int, decodes: bool, may_use_cpu: bool = True
-    ) -> _Routes:
-        by_tier: dict[Tier, list[Piece]] = {Tier.DEVICE: [], Tier.HOST: [], Tier.DISK: []}
-        for piece in pieces:
-            by_tier[piece.tier].append(piece)
-        resident, in_host, on_disk = by_tier.values()
-        if not (in_host or on_disk):
-            return _Routes(resident, [], [])
-        suits_cpu = self.decode != "prefetch" or store.device.type == "cpu"
-        suits_cpu = suits_cpu and may_use_cpu and not store.is_read_whole and host.suits(store, num_queries, decodes)
-        is_shared = suits_cpu and self.decode == "auto" and in_host
-        split = self._splits.of(store.device, in_host[0], num_queries) if is_shared else None
-        tokens = sum([len(piece.records) for piece in in_host])
-        cpu_share = split.cpu_share(_bytes(in_host)) if split else 1.0
-        for_link, takes_disk = route.plan(tokens, cpu_share, suits_cpu=suits_cpu)
-        streamed, hosted = [], []
-        for piece in in_host:
-            count = len(piece.records)
-            if 0 < for_link < count:
-                streamed.append(piece.between(piece.start, piece.start + for_link))
-                hosted.append(piece.between(piece.start + for_link, piece.end))
-            else:
-                (streamed if for_link > 0 else hosted).append(piece)
-            for_link -= count
-        (streamed if takes_disk else hosted).extend(on_disk)
-        # Reading from the disk would spoil a measurement of the CPU's rate.
-        return _Routes(resident, streamed, hosted, None if on_disk else split)
 
     def _upcoming(self, store: Store, num_queries: int, decodes: bool, *, hosted: bool = False) -> Iterator[Piece]:
         """What the later layers of this device will ask for in this step."""
         for later in cast(list[Store], store.ledger.stores_on(store.device)):
             if later.index > store.index and later.length < store.length and later.is_prefetched:
                 pieces = later.pieces(later.window_start(later.length))
-                routes = self._route(later, pieces, num_queries or store.length - later.length, decodes)
+                routes = self.router.routes(later, pieces, num_queries or store.length - later.length, decodes, True)
                 yield from routes.hosted if hosted else routes.streamed
+
+
+def _needs_lens(pieces: list[Piece], scoring: Scoring) -> bool:
+    return scoring.lens is not None and any(map(scoring.lens.converts, pieces))
+
+
+def _by_host_kernel(
+    store: Store,
+    pieces: list[Piece],
+    query: Tensor,
+    position: int,
+    scoring: Scoring,
+    dtype: torch.dtype,
+    importance: Importance | None = None,
+) -> tuple[Tensor, Tensor]:
+    return host_kernel.attend(
+        query,
+        pieces,
+        store.layout if scoring.lens is None else scoring.lens.layout,
+        scale=scoring.scale,
+        position=position,
+        window=scoring.window,
+        softcap=scoring.softcap,
+        padding=scoring.padding,
+        importance=importance,
+        dtype=dtype,
+    )
 
 
 def _time_when_idle(store: Store) -> float:

@@ -6,8 +6,7 @@ A fast GPU decodes as quickly as the host launches kernels, so this route makes 
 from torch import Tensor
 
 from device_maps import compat
-from kvoffload.attention.backends import backends_for
-from kvoffload.attention.kernels import MIN_SPLIT_TOKENS, bias_from
+from kvoffload.attention.kernels import MIN_SPLIT_TOKENS, backends_for, bias_from
 
 
 def attend_resident(

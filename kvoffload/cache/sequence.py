@@ -2,56 +2,18 @@
 
 import enum
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from device_maps.errors import KVOffloadError, over_capacity
-from kvoffload.attention.working_set import WorkingSet
+from kvoffload.cache.step import PassEnded, Step
 from kvoffload.records import Piece
 from kvoffload.store.ledger import Ledger
 from kvoffload.store.store import Store
-
-# A pass that nobody has declared counts as decoding up to this many tokens.
-FEW_TOKENS = 16
-
-
-class Kind(enum.Enum):
-    PREFILL = enum.auto()
-    """Reads part of a prompt. Offloaded KV is brought to the device, whose arithmetic is needed."""
-    DECODE = enum.auto()
-    """Adds a token, or a few. Offloaded KV is read as the cache's `decode` option says."""
-    DRAFT = enum.auto()
-    """Guesses from the working sets alone. Its KV is not exact, and must be taken back."""
-    VERIFY = enum.auto()
-    """Checks a draft of any length, and reads KV as decoding does."""
-
-    @classmethod
-    def for_tokens(cls, count: int) -> "Kind":
-        return cls.DECODE if count <= FEW_TOKENS else cls.PREFILL
-
-
-class Step(NamedTuple):
-    """What one forward pass is for. Whoever starts the pass declares it, and the layers only read it."""
-
-    kind: Kind
-    rows: slice | None = None
-    """The rows that take part, where a batch takes a step in groups."""
-    only_fills: bool = False
-    """Whether nobody needs the output, so that the pass may end at its last layer's keys and values."""
-    repeated: int = 0
-    """How many of its first tokens are stored already. They are computed again only to be compared."""
-    ids: Tensor | None = None
-    """The token ids that the model was given. Its decoder may get only their embeddings."""
-    working_sets: Mapping[int, WorkingSet] | None = None
-    """By layer, those that a draft attends to or that a verifying pass chooses again."""
-
-
-class PassEnded(BaseException):
-    """Ends a forward pass that has done all that it was for. No `except Exception` may swallow it."""
 
 
 class Status(enum.Enum):
@@ -310,10 +272,18 @@ class Sequence:
             self._lock.release()
 
     def close(self) -> None:
-        self.reset()
-        for store in self.stores + self.cross_stores:
-            store.release()
-        self._status = Status.CLOSED
+        self._acquire()
+        try:
+            self._status = Status.CLOSED
+            self.ledger.settle()
+            for store in self.stores + self.cross_stores:
+                store.release()
+            self._empty()
+            for follower in self.followers:
+                follower.truncate(0)
+            self.ledger.expect(0)
+        finally:
+            self._lock.release()
 
     def _acquire(self) -> None:
         if not self._lock.acquire(blocking=False):

@@ -30,7 +30,7 @@ from kvoffload.cli.options import (
     parse_max_memory,
     with_groups,
 )
-from kvoffload.cli.prompts import Opening, Prompts, TooLongError, parse_template_kwargs
+from kvoffload.cli.prompts import Preamble, Prompts, TooLongError, parse_template_kwargs
 
 app = typer.Typer(
     help="Long documents in little GPU memory.",
@@ -183,7 +183,7 @@ def _prompts(
     paths, limit = asked.prompt_file or [], context_length(config)
     if Path("-") in paths and loading.world_size() > 1:
         raise ValueError("The document cannot come from stdin under torchrun. Pass a file.")
-    opening = Opening(
+    opening = Preamble(
         text.read_documents(paths, limit) or None,
         None if asked.system is None else text.checked(asked.system, "--system"),
         asked.raw,

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from kvoffload import BudgetError, KVOffloadError, OffloadedCache
 from kvoffload.cli import text
-from kvoffload.cli.prompts import Opening, Prompts, Turn, common_length
+from kvoffload.cli.prompts import Preamble, Prompts, Turn, common_length
 from kvoffload.prefix.files import read_notes, saved_ids
 
 _ADVICE = "Use another --cache-file, or pass --overwrite to replace it."
@@ -92,7 +92,7 @@ class CacheFile:
         is_behind = len(ids) - common_length(ids, self.ids) >= at_least
         return self.is_writable and (is_behind or self._is_outdated or not self._exists)
 
-    def save(self, cache: OffloadedCache, ids: list[int], opening: Opening, *, is_prompt: bool) -> None:
+    def save(self, cache: OffloadedCache, ids: list[int], opening: Preamble, *, is_prompt: bool) -> None:
         """`is_prompt` says that `ids` are a whole prompt, as they are where there is no document and no chat."""
         cache.save(self.path, notes={"prompt": ""} if is_prompt else {"opening": json.dumps(asdict(opening))})
         if self._drops_turns:
@@ -140,12 +140,12 @@ class CacheFile:
             )
 
     def _resume_text(self, prompts: Prompts, question: str | None) -> Prompts:
-        saved, given = Opening(**json.loads(self._notes["opening"])), prompts.opening
+        saved, given = Preamble(**json.loads(self._notes["opening"])), prompts.opening
         opening = replace(given, date=saved.date)
         if given.document is None:
             system = saved.system if given.system is None else given.system
             arguments = saved.template_kwargs | given.template_kwargs
-            opening = Opening(saved.document, system, saved.raw or given.raw, arguments, saved.date)
+            opening = Preamble(saved.document, system, saved.raw or given.raw, arguments, saved.date)
         prompts = replace(prompts, opening=opening)
         old, new = replace(prompts, opening=saved).shared_text(), prompts.shared_text()
         if saved.document is None and opening.document is not None:
@@ -170,7 +170,7 @@ class CacheFile:
         ids = prompts.shared_ids() if has_document or question is None else prompts.ids((), question)[:-1]
         common = common_length(ids, self.ids)
         # A document that has grown differs from its saved ids in the blank line that was to come before a question.
-        self._is_extended = bool(self.ids) and not prompts.tokenizer.decode(self.ids[common:]).strip()
+        self._is_extended = bool(self.ids) and not str(prompts.tokenizer.decode(self.ids[common:])).strip()
         is_start = has_document and common == len(ids)
         if self._is_extended or is_start:
             self._is_outdated = self._overwrite and has_document

@@ -174,7 +174,7 @@ class Conversation:
             raise
         finally:
             if printer.ids:
-                self.turns.append((question, tokenizer.decode(printer.ids, skip_special_tokens=True)))
+                self.turns.append((question, str(tokenizer.decode(printer.ids, skip_special_tokens=True))))
         self.note(printer.figures(self._cache, len(ids), self._work, options.max_new_tokens))
         self._work = Work()
 

@@ -6,6 +6,7 @@ import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import (
@@ -25,7 +26,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 import device_maps
 from device_maps.context import extend_with_yarn
 from device_maps.errors import UnsupportedModelError
-from device_maps.memory import free_bytes
+from device_maps.memory import free_on_gpus
 from device_maps.sizes import DeviceKey, Size
 from device_maps.weights import NAMED, Quantization, stored_settings
 from kvoffload.cli import text
@@ -71,9 +72,10 @@ def plan_for(
 ) -> device_maps.Plan:
     """The plan for the class that `load_model` loads, which for some checkpoints is their text model alone."""
     config = copy.deepcopy(config)
-    config.architectures = None if text_only else [MODEL_FOR_MULTIMODAL_LM_MAPPING[type(config)].__name__]
+    whole: Any = None if text_only else MODEL_FOR_MULTIMODAL_LM_MAPPING[type(config)]
+    config.architectures = whole and [whole.__name__]
     if max_memory is None:
-        max_memory = {index: free_bytes(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
+        max_memory = free_on_gpus()
     if offload_folder is not None:
         folder = offload_folder.expanduser().absolute()
         nearest = next(path for path in (folder, *folder.parents) if path.exists())
@@ -108,7 +110,7 @@ def load_model(
         dtype = config.dtype if options.dtype == "auto" else options.dtype
         quantization = BitsAndBytesConfig(**NAMED[options.quantization], bnb_4bit_compute_dtype=dtype)
 
-    placement: dict[str, object] = {"device_map": how.device_map}
+    placement: dict[str, Any] = {"device_map": how.device_map}
     if world_size() > 1:
         placement = {"distributed_config": DistributedConfig(pp_size=world_size())}
     elif how.device_map == "plan" and not torch.cuda.is_available():
@@ -127,7 +129,7 @@ def load_model(
         except UnsupportedModelError as error:
             text.warn(f"There is no plan, so the weights are spread evenly over the GPUs. {error}")
             placement["device_map"] = "balanced"
-    quantizing = {} if quantization is None else {"quantization_config": quantization}
+    quantizing: dict[str, Any] = {} if quantization is None else {"quantization_config": quantization}
     model = (AutoModelForCausalLM if text_only else AutoModelForMultimodalLM).from_pretrained(
         options.model, config=config, dtype=options.dtype, **quantizing, **placement
     )

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
+from typing import Any
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
@@ -34,7 +35,7 @@ _SEAM_TOKENS = 8
 
 
 @dataclass(frozen=True)
-class Opening:
+class Preamble:
     """All that comes before the first question."""
 
     document: str | None = None
@@ -50,7 +51,7 @@ class Prompts:
     """Makes the prompts of a conversation, and refuses those that leave no room for `answer_tokens`."""
 
     tokenizer: PreTrainedTokenizerBase
-    opening: Opening
+    opening: Preamble
     context_length: int | None
     answer_tokens: int
     document_ids: list[int] | None = None
@@ -131,11 +132,12 @@ class Prompts:
     def _render(self, messages: list[Message]) -> str:
         if self._is_raw:
             return "\n\n".join(message["content"] for message in messages)
-        arguments = {"chat_template": self._dated_template, **self.opening.template_kwargs}
+        arguments: dict[str, Any] = {"chat_template": self._dated_template, **self.opening.template_kwargs}
         try:
-            return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **arguments)
+            text = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **arguments)
         except (TemplateError, TypeError) as error:
             raise ValueError(f"The model's chat template refuses this conversation: {error}") from error
+        return str(text)
 
     def _check_roughly(self, turns: Sequence[Turn], question: str) -> None:
         """Stops early on a text that is far too long, where tokenizing all of it would take minutes and gigabytes."""

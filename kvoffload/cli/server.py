@@ -126,7 +126,7 @@ class _Loader(ModelLoader):
 def _enabled_model(job: Job) -> PreTrainedModel:
     options, tokens = job.store, job.most_tokens or _UNLIMITED_TOKENS
     try:
-        model = loading.load_model(
+        model: Any = loading.load_model(
             loading.read_config(job.model), job.model, job.load, options.for_plan, tokens=tokens, text_only=False
         )
     except BudgetError as error:

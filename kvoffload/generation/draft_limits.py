@@ -9,13 +9,13 @@ from transformers import GenerationConfig
 from transformers.cache_utils import DummyLayer, LinearAttentionLayer
 from transformers.generation import GenerationMode
 
-from device_maps import compat
 from kvoffload.generation.draft_room import offloaded_bytes
 from kvoffload.generation.rope import VaryingRope
 from kvoffload.hf import families
 from kvoffload.hf.cache import BlockCache
 from kvoffload.hf.layer import BlockLayer
 from kvoffload.hf.special_layers import HybridLayer
+from kvoffload.pipeline.ranks import Feature, ranks_of
 
 # The arguments of a step, beside the ids and the mask, that can be continued for a draft.
 POSITIONS = ("position_ids", "cache_position")
@@ -32,7 +32,7 @@ def in_call(cache: BlockCache, config: GenerationConfig, arguments: Mapping[str,
         return "custom_generate brings a decoding loop of its own"
     if model.config.is_encoder_decoder or cache.cross_layers:
         return "the model has cross-attention"
-    if cache.options.own_layers is not None or compat.tensor_parallel_group(model) or arguments.get("synced_gpus"):
+    if not ranks_of(model).allows(Feature.DRAFTING) or arguments.get("synced_gpus"):
         return "the model runs in several processes"
     if cache.view.is_compiled:
         return "the model's whole forward pass is compiled"

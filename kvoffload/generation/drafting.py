@@ -7,7 +7,7 @@ loop then chooses the drafted tokens, it is answered from those logits.
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
@@ -17,24 +17,26 @@ from transformers import GenerationConfig, LogitsProcessorList
 
 from device_maps import compat
 from device_maps.errors import BudgetError
-from kvoffload.cache.sequence import Kind, Sequence, Step
+from kvoffload.cache.sequence import Sequence
+from kvoffload.cache.step import Kind, Step
 from kvoffload.generation import draft_limits, draft_policy
 from kvoffload.generation.draft_policy import Acceptance, Costs, Source
 from kvoffload.generation.draft_room import DraftRoom, offloaded_bytes
 from kvoffload.generation.guesses import PRIORS, Guess, Guesser
+from kvoffload.generation.reuse import Forward
 from kvoffload.hf.cache import BlockCache
 from kvoffload.hf.wrappers import wrappers_of
 from kvoffload.transfer.link import send
 
 Draft = Literal["auto"] | bool
-Forward = Callable[..., Any]
 
 # Fewer tokens than this would not repay the set-up, and less KV than this is read in a step's overhead.
 _FEWEST_TOKENS, _FEWEST_BYTES = 16, 8 << 20
 _STEPS_BETWEEN_LOOKS = 64
 # Steps that are quicker than this vary much, and cost little to time again.
 _STEADY_SECONDS, _MOST_TIMED_STEPS = 0.15, 4
-_DRAFTERS: "dict[Sequence, Drafter]" = {}
+DRAFTERS: "dict[Sequence, Drafter]" = {}
+"""Those of the calls in progress. The wrapper of the model's forward pass hands them each step."""
 
 
 @contextmanager
@@ -52,15 +54,14 @@ def drafting(cache: BlockCache, draft: Draft, config: GenerationConfig, argument
         return
     model, drafter = cache.view.model, Drafter(cache, is_forced=draft is True)
     wrappers_of(model).wrap(model, compat.PREPARE_PROCESSORS, _see_processors)
-    wrappers_of(model).wrap(model, "forward", _forward)
     try:
         try:
-            _DRAFTERS[cache.sequence] = drafter
+            DRAFTERS[cache.sequence] = drafter
             yield
         finally:
             drafter.close()
     finally:
-        _DRAFTERS.pop(cache.sequence, None)
+        DRAFTERS.pop(cache.sequence, None)
         drafter.close()  # Ctrl-C may have come during the first try.
 
 
@@ -70,24 +71,14 @@ def _refuse(draft: Draft, reason: str) -> Literal[False]:
     return False
 
 
-def _drafter_in(arguments: Mapping[str, Any]) -> "Drafter | None":
-    cache = arguments.get("cache")
-    return _DRAFTERS.get(cache.sequence) if isinstance(cache, BlockCache) else None
-
-
 def _see_processors(model: nn.Module, prepare: Forward, /, *args: Any, **kwargs: Any) -> Any:
     processors = prepare(*args, **kwargs)
-    if drafter := _drafter_in(kwargs.get("model_kwargs") or {}):
+    cache = (kwargs.get("model_kwargs") or {}).get("cache")
+    if isinstance(cache, BlockCache) and (drafter := DRAFTERS.get(cache.sequence)):
         prompt, length = kwargs["encoder_input_ids"], kwargs["input_ids_seq_length"]
         ids = prompt if prompt.shape[1:] == (length,) else prompt.new_zeros((len(prompt), length), dtype=torch.long)
         drafter.call = _Call(ids, kwargs["generation_config"], processors)
     return processors
-
-
-def _forward(model: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or args or (drafter := _drafter_in(kwargs)) is None:
-        return forward(*args, **kwargs)
-    return drafter.step(forward, kwargs)
 
 
 class _Call(NamedTuple):

@@ -23,7 +23,7 @@ from kvoffload.generation.opening import Loop, Opening, Request, request_on
 from kvoffload.hf import families, latent, wrappers
 from kvoffload.hf.cache import BlockCache, own_cache
 from kvoffload.hf.model import ModelView
-from kvoffload.pipeline.ranks import ranks_of
+from kvoffload.pipeline.ranks import Feature, ranks_of
 from kvoffload.store.fixed import FixedStore
 
 Method = Callable[..., Any]
@@ -49,7 +49,7 @@ def _install(view: ModelView, wrapped: wrappers.Wrappers) -> None:
         wrapped.wrap(model, "prepare_inputs_for_generation", _prepare_inputs)
         wrapped.wrap(view.decoder, "forward", passes.forward_decoder)
     if wrapped.num_owners == 1:
-        latent.install(view.resolver.indexed_parts, wrapped)
+        latent.install(view, wrapped)
     ranks_of(model).install(wrapped)
     wrapped.wrap(model, "forward", passes.forward_model)
 
@@ -126,7 +126,7 @@ def _offload_assistant(model: PreTrainedModel, prepare: Method, /, *args: Any, *
     if opening and opening.options.budget is not None and type(drafter) in _WITH_OWN_CACHE:
         assistant, num_layers = drafter.assistant_model, getattr(drafter, "assistant_early_exit", None)
         with suppress(UnsupportedModelError):  # Then it has state of its own, and no KV to offload.
-            if not assistant.config.is_encoder_decoder and opening.options.own_layers is None:
+            if not assistant.config.is_encoder_decoder and ranks_of(model).allows(Feature.OFFLOADED_ASSISTANT):
                 cache = assistants_cache(opening, assistant, num_layers, drafter.num_drafting_tokens, attach)
                 drafter.assistant_kwargs["cache"] = cache
                 restore_layers_after_drafts(drafter)
@@ -155,7 +155,7 @@ def _prepare_inputs(model: PreTrainedModel, prepare: Method, /, *args: Any, **kw
         _spare_reading_the_length(cache, args[0], kwargs.get("position_ids"))
     inputs = prepare(*args, **kwargs)
     if inputs.get("cache") is None and families.drops_cache_when_rope_changes(model.config):
-        if not (is_view and cache.is_pending and not cache.start):
+        if not (isinstance(cache, Opening) and cache.is_pending and not cache.start):
             cache = _start_again(cache, args[0], kwargs)
         return inputs | {"cache": cache}
     if not is_view and cache.options.remembers and (cache.is_compileable or cache.view.is_compiled):

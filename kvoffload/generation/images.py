@@ -43,7 +43,7 @@ def encoded_once(cache: BlockCache, prepare: Callable[[Arguments], Arguments], a
     inside = set(cache.view.decoder.modules()) | {model, model.base_model}
     outside = [module for module in model.modules() if module not in inside]
     recent, images = cache.images, list[_Encoded]()
-    circumstances = _circumstances(model, outside)
+    circumstances, has_run = _circumstances(model, outside), False
     for image in _each_image(given):
         digest = _digest(image)
         if (encoded := recent.pop(circumstances + digest, None)) is None:
@@ -52,8 +52,9 @@ def encoded_once(cache: BlockCache, prepare: Callable[[Arguments], Arguments], a
             # What a hook does can change unseen. And a family with further outputs may need all images at once.
             if changes or output is None or not _is_plain(output):
                 return prepare(arguments)
-            # An encoder's first call may add hooks that collect its hidden states.
-            encoded, circumstances = _Encoded(output), _circumstances(model, outside)
+            encoded = _Encoded(output)
+            if not has_run:  # An encoder's first call may add hooks that collect its hidden states.
+                circumstances, has_run = _circumstances(model, outside), True
         images.append(encoded)
         recent[circumstances + digest] = encoded
     for key in list(recent):

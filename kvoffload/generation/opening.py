@@ -19,7 +19,6 @@ from device_maps import compat
 from device_maps.errors import KVOffloadError
 from kvoffload.cache.sequence import Sequence
 from kvoffload.generation.scoring import Scores
-from kvoffload.hf import families
 from kvoffload.hf.cache import BlockCache
 from kvoffload.prefix.transcript import Mark
 
@@ -171,7 +170,7 @@ class Opening(BlockCache):
 
 def restore_position_offset(cache: BlockCache, length: int, rows: list[int] | None = None) -> None:
     """Puts back on the model how far this cache's images have shifted the positions. Any other call overwrites it."""
-    holder = families.position_offset_holder(cache.view.model)
+    holder = cache.view.position_holder
     if holder is not None and 0 < length <= cache.transcript.length:
         marks = cache.transcript.marks[rows or slice(None), :length]
         offsets = marks[:, -1, Mark.LAST_AXIS] + 1 - (marks[..., Mark.ROLE] % 2).sum(dim=1)

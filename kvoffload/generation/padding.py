@@ -12,6 +12,7 @@ from torch import Tensor
 from device_maps.errors import KVOffloadError
 from kvoffload.generation.prompt import Prompt
 from kvoffload.hf.cache import BlockCache
+from kvoffload.pipeline.ranks import Feature, ranks_of
 from kvoffload.prefix.transcript import MovedPadding
 
 MIN_SHARED = 16
@@ -21,8 +22,10 @@ _MOVED = ("input_ids", "attention_mask", "position_ids")
 
 def can_move(cache: BlockCache, prompt: Prompt) -> bool:
     """Not where anything depends on a token's place in the cache, or where a graph would keep the masks from us."""
-    view, options = cache.view, cache.options
-    if len(prompt.tokens) == 1 or prompt.start or options.capacity or options.own_layers or view.is_compiled:
+    view = cache.view
+    if len(prompt.tokens) == 1 or prompt.start or cache.options.capacity or view.is_compiled:
+        return False
+    if not ranks_of(view.model).allows(Feature.MOVED_PADDING):
         return False
     tensors = {name for name, value in prompt.arguments.items() if isinstance(value, Tensor)}
     is_text = tensors == set(_MOVED) and all(prompt.arguments[name].shape == prompt.tokens.shape for name in _MOVED)

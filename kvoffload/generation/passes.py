@@ -1,29 +1,42 @@
 """The wrappers of a model's forward pass: they declare each step, and tell the transcript its tokens."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from device_maps.errors import KVOffloadError
-from kvoffload.cache.sequence import FEW_TOKENS, Kind, Step
+from device_maps.errors import other_batch
+from kvoffload.cache.step import FEW_TOKENS, Kind, Step
 from kvoffload.generation import padding, reuse
+from kvoffload.generation.drafting import DRAFTERS
 from kvoffload.generation.opening import Opening, restore_position_offset
 from kvoffload.generation.prefill import Prefill
 from kvoffload.generation.prompt import Prompt
 from kvoffload.generation.scoring import Replay
 from kvoffload.hf.cache import BlockCache, own_cache
+from kvoffload.hf.model import parameter_names
+from kvoffload.prefix.transcript import Transcript
 from kvoffload.transfer.link import is_capturing
+
+_OF_PLAIN_TEXT = frozenset(("input_ids", "position_ids", "attention_mask"))
 
 
 def forward_model(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Makes the pass one step, which is undone if it fails."""
     if torch.compiler.is_compiling() or (cache := _cache_in(args, kwargs)) is None:
         return forward(*args, **kwargs)
-    cache.view.check_owns(model)
+    if not args and (drafter := DRAFTERS.get(cache.sequence)) is not None:
+        return drafter.step(lambda **arguments: _as_step(cache, model, forward, (), arguments), kwargs)
+    return _as_step(cache, model, forward, args, kwargs)
+
+
+def _as_step(
+    cache: BlockCache, model: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Makes the pass one step, which is undone if it fails."""
+    if model is not cache.view.model:
+        cache.view.check_owns(model)
     sequence, arguments = cache.sequence, _by_name(model, args, kwargs) if args else kwargs
     if sequence.lead and is_capturing(sequence.lead.device):
         return forward(*args, **kwargs)  # Nothing runs now, and no length can be read.
@@ -37,7 +50,7 @@ def forward_model(model: nn.Module, forward: Callable[..., Any], /, *args: Any, 
         if tokens is not None and tokens.ndim > 1 and not prefix:
             _check_tokens(cache, tokens, arguments.get("position_ids"), opening is not None)
         if opening is None:
-            if arguments.get("position_ids") is None:
+            if cache.view.position_holder is not None and arguments.get("position_ids") is None:
                 restore_position_offset(cache, sequence.length)
             if cache.checkpoints.held and sequence.length + count > cache.checkpoints.horizon:
                 cache.checkpoints.make_room(sequence.length + count)
@@ -62,7 +75,7 @@ def forward_decoder(decoder: nn.Module, forward: Callable[..., Any], /, *args: A
     sequence, step, move = cache.sequence, cache.sequence.step, cache.transcript.moved
     is_traced = torch.compiler.is_compiling() or (not step and sequence.lead and is_capturing(sequence.lead.device))
     if not (is_traced or step):
-        return forward_model(decoder, functools.partial(forward_decoder, decoder, forward), *args, **kwargs)
+        return _as_step(cache, decoder, functools.partial(forward_decoder, decoder, forward), args, kwargs)
     opening = cache if isinstance(cache, Opening) and cache.is_pending else None
     if move is not None and (opening is None or opening.start):
         args, kwargs = (), padding.with_moved_mask(_by_name(decoder, args, kwargs) if args else kwargs, move)
@@ -79,12 +92,33 @@ def forward_decoder(decoder: nn.Module, forward: Callable[..., Any], /, *args: A
         return forward(**arguments)
     if opening is not None:
         return Prefill(opening, forward, Prompt(arguments, opening.start, step.ids)).run()
-    return reuse.run_noted(cache, forward, Prompt(arguments, sequence.length, step.ids))
+    start, transcript = sequence.length, cache.transcript
+    if start > transcript.length or _note_plain_token(transcript, arguments, start):
+        return forward(**arguments)
+    return reuse.run_noted(cache, forward, Prompt(arguments, start, step.ids))
 
 
 def check_not_empty(prompt: Tensor) -> None:
     if not prompt.numel():
         raise ValueError(f"The prompt is empty: its shape is {tuple(prompt.shape)}.")
+
+
+def _note_plain_token(transcript: Transcript, arguments: dict[str, Any], start: int) -> bool:
+    """The usual decoding step needs no `Prompt` to describe it. False for any other."""
+    ids, positions, mask = arguments.get("input_ids"), arguments.get("position_ids"), arguments.get("attention_mask")
+    if ids is None or ids.shape[1:] != (1,) or start <= FEW_TOKENS:
+        return False
+    for name, value in arguments.items():
+        if isinstance(value, (Tensor, list, tuple, dict)) and name not in _OF_PLAIN_TEXT:
+            return False
+    if not (mask is None or (isinstance(mask, Tensor) and mask.shape == (ids.shape[0], start + 1))):
+        return False
+    if positions is None:
+        positions = torch.full_like(ids, start)
+    elif positions.shape[1:] != (1,):
+        return False
+    transcript.note_text(start, ids, positions, None if mask is None else mask[:, start:])
+    return True
 
 
 def _cache_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> BlockCache | None:
@@ -95,12 +129,7 @@ def _cache_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> BlockCache | Non
 
 
 def _by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip(_parameter_names(type(module).forward), args, strict=False)) | kwargs
-
-
-@functools.cache
-def _parameter_names(forward: Callable[..., Any]) -> list[str]:
-    return list(inspect.signature(forward).parameters)[1:]
+    return dict(zip(parameter_names(type(module).forward), args, strict=False)) | kwargs
 
 
 def _check_tokens(cache: BlockCache, tokens: Tensor, positions: Tensor | None, is_opening: bool) -> None:
@@ -109,10 +138,7 @@ def _check_tokens(cache: BlockCache, tokens: Tensor, positions: Tensor | None, i
         check_not_empty(tokens)
     sequence, limit = cache.sequence, cache.view.num_positions
     if sequence.state and not is_opening and 0 < sequence.batch_size != len(tokens):
-        raise KVOffloadError(
-            f"The cache holds a batch of {sequence.batch_size} and was given a batch of {len(tokens)}. Call "
-            "reset() first, or batch_repeat_interleave() or batch_select_indices() to change its rows."
-        )
+        raise other_batch(sequence.batch_size, len(tokens))
     # Past the table a GPU would hit a device assert, which ends every later use of it.
     if limit and (needed := cache.get_seq_length() + tokens.shape[1]) > limit:
         needed = needed if positions is None else int(positions.max()) + 1

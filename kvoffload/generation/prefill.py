@@ -11,11 +11,11 @@ from transformers.utils import ModelOutput
 from transformers.utils.logging import tqdm
 
 from device_maps import compat
-from device_maps.errors import KVOffloadError
+from device_maps.errors import other_batch
 from device_maps.footprint import SMALLEST_CHUNK, chunk_tokens
 from device_maps.memory import free_bytes
-from device_maps.resolver import parts_of
-from kvoffload.cache.sequence import Kind, PassEnded, Step
+from device_maps.resolver import modules_in
+from kvoffload.cache.step import Kind, PassEnded, Step
 from kvoffload.generation import padding, reuse
 from kvoffload.generation.opening import Loop, Opening
 from kvoffload.generation.prompt import Prompt
@@ -162,7 +162,7 @@ class Prefill:
         phases = self._phases
         num_rows = len(phases[-2].rows) if len(phases) > 1 and phases[-2].end == self._last_start else prompt.batch_size
         devices = set(map(ledger.resolver.best_guess, range(len(self._cache.layers))))
-        rooms = [(free_bytes(device), ledger.given(device)) for device in devices] * self._ranks.num_stages
+        rooms = self._ranks.rooms_in_turn([(free_bytes(device), ledger.given(device)) for device in devices])
         on_gpu = any(device.type != "cpu" for device in devices)
         per_token = self._view.activation_bytes + self._view.selection_bytes * prompt.end
         return self._ranks.least(chunk_tokens(rooms, per_token, length, num_rows, on_gpu=on_gpu))
@@ -174,10 +174,7 @@ class Prefill:
                 finder.check_continuation()
             rows = self._opening.sources or range(self._sequence.batch_size)
             if prompt.batch_size % len(rows):
-                raise KVOffloadError(
-                    f"The cache holds a batch of {len(rows)} and was given a batch of {prompt.batch_size}. Call "
-                    "reset() first, or batch_select_indices() to change its rows."
-                )
+                raise other_batch(len(rows), prompt.batch_size)
             # Beams and samples of a row are neighbours.
             return Prefix(prompt.start, tuple(row for row in rows for _ in range(prompt.batch_size // len(rows))))
         if finder is None or self._marks is None:
@@ -221,7 +218,7 @@ class Prefill:
         chunks = schedule(phases, first, cut_before(self._last_start, cuts), size, cuts)
         cache.count_call(first, prompt.end - first)
         sources, outputs = list(prefix.sources), list[Any]()
-        modules = [] if marks is None else list(parts_of(self._view.decoder))
+        modules = [] if marks is None else modules_in(self._view.decoder)
         if not chunks:
             sequence.select_rows(sources)
         with ExitStack() as stack:
@@ -236,7 +233,7 @@ class Prefill:
                     if stops is not None:
                         cache.checkpoints.take(is_passing=stored not in (prefix.length, *stops))
                 sources = [rows.index(leader) for leader in chunk.phase.leaders]
-                if finder is not None and marks is not None:
+                if finder is not None and marks is not None and stored <= cache.transcript.length:
                     cache.transcript.note(stored, marks[rows, stored - prompt.start : chunk.end - prompt.start])
                     cache.transcript.context = cache.transcript.context or finder.context
                 with watching_hooks(modules) as hooks:

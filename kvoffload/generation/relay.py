@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from device_maps import compat
-from device_maps.resolver import execution_devices
+from device_maps.resolver import META, execution_device
 from kvoffload.hf.mask import DeferredMask
 from kvoffload.hf.model import ModelView
 from kvoffload.prefix.probe import in_this_thread
@@ -21,9 +21,9 @@ from kvoffload.prefix.probe import in_this_thread
 @contextmanager
 def overlapped(view: ModelView) -> Iterator[None]:
     is_dispatched = bool(view.layers) and compat.accelerate_hook(view.layers[0]) is not None
-    devices = [next(execution_devices(layer), None) for layer in view.layers if is_dispatched]
+    devices = [execution_device(layer) for layer in view.layers if is_dispatched]
     with ExitStack() as stack:
-        if len(set(devices)) > 1 and None not in devices:
+        if len(set(devices)) > 1 and META not in devices:
             relay = _Relay(dict(zip(view.layers, devices, strict=True)))
             for layer in view.layers:
                 stack.enter_context(layer.register_forward_pre_hook(relay.move, with_kwargs=True))

@@ -3,15 +3,16 @@
 import logging
 from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import DynamicCache
 
 from device_maps.errors import KVOffloadError
-from device_maps.resolver import parts_of
-from kvoffload.cache.sequence import FEW_TOKENS, PassEnded
+from device_maps.resolver import modules_in
+from kvoffload.cache.step import FEW_TOKENS, PassEnded
 from kvoffload.generation.prompt import Prompt
 from kvoffload.generation.rope import VaryingRope
 from kvoffload.generation.schedule import cut_before
@@ -23,7 +24,7 @@ from kvoffload.prefix.interventions import watching_hooks
 from kvoffload.prefix.transcript import SAME_KV, Mark, Witness
 
 Forward = Callable[..., Any]
-"""The decoder's own forward method."""
+"""A module's own forward method."""
 
 _logger = logging.getLogger("kvoffload")
 # Computing this many matching tokens again is worth a warning.
@@ -55,7 +56,10 @@ class Reuse:
     def __init__(self, cache: BlockCache, forward: Forward, prompt: Prompt, rope: VaryingRope) -> None:
         self._cache, self._forward, self._prompt, self._rope = cache, forward, prompt, rope
         self._ranks = ranks_of(cache.view.model)
-        self.context = _context(cache, prompt, rope) if prompt.end > FEW_TOKENS else None
+
+    @cached_property
+    def context(self) -> Context | None:
+        return _context(self._cache, self._prompt, self._rope) if self._prompt.end > FEW_TOKENS else None
 
     def find(self, marks: Tensor, most: int, uncuttable: Container[int], *, can_cut: bool) -> Prefix:
         """The longest prefix of the whole prompt, of at most `most` tokens, that can be trusted."""
@@ -106,7 +110,7 @@ class Reuse:
         count = arguments["input_ids" if "input_ids" in witness.inputs else "inputs_embeds"].shape[1]
         with (
             self._rope.reaching(self._prompt.last_position()),
-            probe.watching(_own_layers(self._cache), (1, count), 0, slice(None)) as outputs,
+            probe.watching(self._cache.own_modules, (1, count), 0, slice(None)) as outputs,
             suppress(PassEnded, ValueError),  # PEFT refuses one row where it was given adapters for several.
         ):
             self._forward(**arguments | ({"logits_to_keep": 1} if "logits_to_keep" in arguments else {}))
@@ -147,7 +151,7 @@ def witnessing(
 ) -> Iterator[None]:
     """Around the pass over `tokens` of `rows` that holds `span`. Of equal rows, only `leader` is computed."""
     within = slice(span.start - tokens.start, span.end - tokens.start)
-    with probe.watching(_own_layers(cache), (len(rows), len(tokens)), rows.index(leader), within) as outputs:
+    with probe.watching(cache.own_modules, (len(rows), len(tokens)), rows.index(leader), within) as outputs:
         try:
             yield
         finally:  # A pass that fails is undone, and its witness with it.
@@ -158,16 +162,16 @@ def witnessing(
 
 
 def run_noted(cache: BlockCache, forward: Forward, prompt: Prompt) -> Any:
-    """Runs a pass that goes on from whatever the cache holds, and notes its tokens."""
+    """Runs a pass that goes on from the tokens in the transcript, and notes its tokens."""
     transcript = cache.transcript
-    if prompt.obstacle or prompt.start > transcript.length:
+    if prompt.obstacle:
         return forward(**prompt.arguments)
     transcript.note(prompt.start, marks := prompt.marks())
     # Decoding steps are too frequent to look at the model each time.
     if prompt.start and prompt.end - prompt.start <= FEW_TOKENS and not prompt.start <= FEW_TOKENS < prompt.end:
         return forward(**prompt.arguments)
     with ExitStack() as stack:
-        hooks = stack.enter_context(watching_hooks(parts_of(cache.view.decoder)))
+        hooks = stack.enter_context(watching_hooks(modules_in(cache.view.decoder)))
         if not prompt.start and (span := witness_span(cache, prompt, marks, prompt.end)):
             rows = list(range(prompt.batch_size))
             stack.enter_context(witnessing(cache, prompt, span, range(prompt.end), rows, span.row))
@@ -178,11 +182,6 @@ def run_noted(cache: BlockCache, forward: Forward, prompt: Prompt) -> Any:
         transcript.context = context if is_same else UNREPEATABLE
     transcript.hooks |= hooks
     return output
-
-
-def _own_layers(cache: BlockCache) -> list[nn.Module]:
-    layers = list(cache.view.layers)
-    return [layers[index] for index in cache.options.own_layers or range(len(layers))]
 
 
 def _context(cache: BlockCache, prompt: Prompt, rope: VaryingRope) -> Context:

@@ -9,7 +9,7 @@ from itertools import takewhile
 from torch import Tensor
 
 from device_maps.errors import KVOffloadError
-from kvoffload.cache.sequence import FEW_TOKENS
+from kvoffload.cache.step import FEW_TOKENS
 from kvoffload.hf.cache import BlockCache
 from kvoffload.prefix.archive import Archive, Origin
 from kvoffload.prefix.fingerprint import Context
@@ -28,7 +28,7 @@ _MOST_BOOKKEEPING = 512 << 20
 _BOOKKEEPING_PER_LAYER = 4 << 10
 
 
-class Entry:
+class Shelved:
     """One row of a finished call, as an idle cache that shares its KV with the entries that it came from."""
 
     def __init__(self, cache: BlockCache, key: bytes, starts: Starts, shelf: "Shelf") -> None:
@@ -81,8 +81,8 @@ class Shelf:
 
     def __init__(self, cache: BlockCache, archive: Archive | None) -> None:
         self.cache, self.archive = cache, archive
-        self.residents = Residents[Entry](cache.sequence.ledger, lambda: _checkpoint_tensors(cache))
-        self.index = Index[Entry]()
+        self.residents = Residents[Shelved](cache.sequence.ledger, lambda: _checkpoint_tensors(cache))
+        self.index = Index[Shelved]()
         self.bookkeeping = 0
         self._inherited = _Inherited()
         self._source = _settled(None)
@@ -165,7 +165,7 @@ class Shelf:
                 return common
             failed = head
 
-    def _take(self, entry: Entry, usable: int) -> None:
+    def _take(self, entry: Shelved, usable: int) -> None:
         with self.residents.lock:
             self._touch(entry)
             self._offered, self._source, self._mapped = usable, entry.head, entry.mapped
@@ -175,7 +175,7 @@ class Shelf:
             self.residents.make_room_everywhere()
             self.residents.promote(usable)
 
-    def _touch(self, entry: Entry) -> None:
+    def _touch(self, entry: Shelved) -> None:
         self.residents.touch(entry)
         if self.archive is not None and entry.head.done() and (head := entry.head.result()):
             self.archive.folder.touch(head)
@@ -229,7 +229,7 @@ class Shelf:
         twin = cache.fork()
         twin.sequence.select_rows([row])
         twin.sequence.ledger.free_staging()
-        entry = Entry(twin, key, starts, self)
+        entry = Shelved(twin, key, starts, self)
         if any(map(tiers.is_adopted, (segment for store in twin.sequence.stores for segment in store.segments))):
             entry.mapped = self._mapped
         replaced = self.index.replaced_by(entry)
@@ -243,7 +243,7 @@ class Shelf:
         while self.bookkeeping > _MOST_BOOKKEEPING:
             residents.evict(residents.oldest_first()[0])
 
-    def _save(self, entry: Entry, origin: Origin, *, unless_there: bool = False) -> None:
+    def _save(self, entry: Shelved, origin: Origin, *, unless_there: bool = False) -> None:
         archive, context = self.archive, entry.cache.transcript.context
         if archive is None or context is None or (key := archive.key(entry.key, context)) is None:
             return

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Cache
 from transformers.cache_utils import (
     DummyLayer,
@@ -23,15 +23,16 @@ from device_maps import compat, footprint
 from device_maps.errors import KVOffloadError, UnsupportedModelError
 from kvoffload.attention.reader import Reader
 from kvoffload.attention.route import Decode
-from kvoffload.cache.sequence import Kind, PassEnded, Sequence, Step
+from kvoffload.cache.sequence import Sequence
+from kvoffload.cache.step import Kind, PassEnded, Step
 from kvoffload.hf import families, interfaces
-from kvoffload.hf.direct import direct_stand_ins
+from kvoffload.hf.direct import DirectUpdate
 from kvoffload.hf.layer import BlockLayer, CrossLayer, Shared
 from kvoffload.hf.mask import mask_sizes
 from kvoffload.hf.model import ModelView
 from kvoffload.hf.sparse import SparseLayer
 from kvoffload.hf.special_layers import HybridLayer, RemoteLayer
-from kvoffload.hf.states import stand_ins
+from kvoffload.hf.states import DeferredStates, stand_ins
 from kvoffload.hf.stats import Stats, Tally
 from kvoffload.hf.stock_state import StockState
 from kvoffload.prefix import files
@@ -48,7 +49,7 @@ from kvoffload.transfer.link import is_capturing
 
 # Exact types are replaced: a subclass adds behaviour that we would lose.
 _ATTENTION = (DynamicLayer, DynamicSlidingWindowLayer)
-_PLAIN_DECODING = Step(Kind.DECODE)[:4]
+_PLAIN_STEPS = Step(Kind.DECODE)[:4], Step(Kind.PREFILL)[:4]
 _HYBRID = (LinearAttentionAndFullAttentionLayer, LinearAttentionAndSlidingWindowAttentionLayer)
 
 
@@ -62,7 +63,7 @@ class Options:
     remembers: bool = True
     """False for a cache that ends with its call, which need not know its tokens."""
     own_layers: range | None = None
-    """The layers that this process runs, if not all."""
+    """The layers that run on this cache, if not all."""
 
 
 class BlockCache(compat.UsersCache, Cache):
@@ -70,6 +71,8 @@ class BlockCache(compat.UsersCache, Cache):
 
     `sequence` holds the KV, and `transcript` says which tokens it is of. `layers` show both to transformers.
     """
+
+    layers: list[Any]
 
     def __init__(self, view: ModelView, options: Options, pool: Pool) -> None:
         layers: list[Any] = view.stock_layers()
@@ -133,8 +136,9 @@ class BlockCache(compat.UsersCache, Cache):
 
     def close(self) -> None:
         """Frees everything now. Dropping the cache does the same."""
-        self.reset()
         self.sequence.close()
+        for layer in self._blocks:
+            layer.forget_loans()
         self.images = {}
 
     def __enter__(self) -> Self:
@@ -167,14 +171,12 @@ class BlockCache(compat.UsersCache, Cache):
         if type(layer) is BlockLayer or type(layer) is HybridLayer or type(layer) is SparseLayer:
             if torch.compiler.is_compiling() or (key_states.is_cuda and is_capturing(key_states.device)):
                 return stand_ins(layer, key_states, value_states, None)
-            step = self.sequence.step
-            is_plain = step is not None and step[:4] == _PLAIN_DECODING and type(layer) is not SparseLayer
-            if (
-                is_plain
-                and self.options.capacity is None
-                and (states := direct_stand_ins(layer, key_states, value_states))
-            ):
-                return states
+            step, lead = self.sequence.step, self.sequence.lead
+            is_plain = step is not None and step[:4] in _PLAIN_STEPS and type(layer) is not SparseLayer
+            is_plain = is_plain and self.options.capacity is None and not layer.loans
+            if is_plain and lead and (segment := layer.store.append_directly(key_states, value_states, lead)):
+                update = DirectUpdate(layer, key_states, value_states, segment)
+                return DeferredStates(update, False), DeferredStates(update, True)
             # Attention modules pass `kwargs`, which tells them from a user when a part of a model is called alone.
             if (step is not None or "kwargs" in kwargs) and key_states.shape[2]:
                 pieces = layer.append(key_states, value_states)
@@ -282,6 +284,12 @@ class BlockCache(compat.UsersCache, Cache):
         self.sequence.cross_stores.append(layer.store)
         self.cross_layers.append(layer)
         return layer
+
+    @property
+    def own_modules(self) -> list[nn.Module]:
+        """The decoder layers that run on this cache."""
+        layers = list(self.view.layers)
+        return [layers[index] for index in self.options.own_layers or range(len(layers))]
 
     @property
     def is_recording(self) -> bool:

@@ -1,6 +1,7 @@
-"""A short route through `update` and attention for the commonest step: one token, and the KV in one resident buffer.
+"""A short route through attention for the commonest step: a token or a few, and the KV in one resident buffer.
 
-A fast GPU decodes as quickly as the host launches kernels, so here every call of Python counts.
+A fast GPU decodes as quickly as the host launches kernels, and a small model as quickly as Python runs. So here every
+call counts.
 """
 
 from functools import cached_property
@@ -9,23 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kvoffload.attention import host
+from kvoffload import host_kernel
 from kvoffload.attention.resident import attend_resident
+from kvoffload.attention.route import suits_host_kernel
 from kvoffload.hf.layer import BlockLayer
 from kvoffload.hf.mask import DeferredMask
-from kvoffload.hf.states import DeferredStates, Update
+from kvoffload.hf.states import Update
 from kvoffload.records import Piece
 from kvoffload.store.segment import Segment
 
 # Keywords of an attention function that ask for nothing more than causal attention. The mask describes any window.
 _PLAIN = frozenset(("attention_mask", "dropout", "position_ids", "scaling", "sliding_window", "use_cache"))
 
-# On AMD EPYC Zen 5, torch attends to this much KV in the time that it takes to call the host kernel.
-_FEW_BYTES = 64 << 10
-
 
 class DirectUpdate(Update):
-    """The token is stored in `segment`, which is the layer's only one."""
+    """The new tokens are stored in `segment`, which is the layer's only one."""
 
     is_appended, tensors = True, None
     end: int
@@ -41,28 +40,39 @@ class DirectUpdate(Update):
         self, module: nn.Module, query: Tensor, mask: object, keywords: dict[str, Any]
     ) -> Tensor | None:
         """The output of a plain call of a fused attention function. `None` leaves it to the general route."""
-        if type(mask) is not DeferredMask or mask.decodes_at != (end := self.end) or not keywords.keys() <= _PLAIN:
+        end, count = self.end, query.shape[2]
+        if type(mask) is not DeferredMask or mask.causal_step != (end, count) or not keywords.keys() <= _PLAIN:
             return None
         if (scale := keywords.get("scaling")) is None or keywords.get("dropout") or not getattr(module, "is_causal", 1):
             return None
+        if query.requires_grad or query.device != self.layer.store.device:
+            return None
         if query.is_cpu:
-            is_long = end * (self.keys.nbytes + self.values.nbytes) > _FEW_BYTES
-            if (is_long and host.suits(self.layer.store, 1, True)) or torch.is_autocast_enabled("cpu"):
+            return self._by_host_kernel(query, mask, scale)
+        return self._by_torch(query, mask, scale) if query.is_cuda and count == 1 else None
+
+    def _by_host_kernel(self, query: Tensor, mask: DeferredMask, scale: float) -> Tensor | None:
+        buffer, layout = self.segment.buffer, self.layer.store.layout
+        kind = query.shape, query.stride(), query.dtype, buffer.shape, layout, scale
+        if kind != mask.host_call[0]:  # The layers of a step are mostly alike, and then share one call.
+            is_plain = query.dtype == layout.dtype and query.dtype in host_kernel.FLOATS and query.stride(3) == 1
+            is_few = query.shape[1] * query.shape[2] <= host_kernel.MAX_SLOTS * layout.heads
+            is_faster = suits_host_kernel(self.layer.store, query.shape[2], decodes=False)
+            if not (is_plain and is_few and is_faster) or torch.is_autocast_enabled("cpu"):
                 return None
-        elif not query.is_cuda or query.device != self.layer.store.device or torch.is_autocast_enabled("cuda"):
+            padding = None if mask.padding is None else mask.padding.cpu().expand(len(query), -1)
+            position, pieces = self.end - query.shape[2], [Piece(buffer, 0)]  # It reads no slot behind the last query.
+            call = host_kernel.Call(query, pieces, layout, scale, position, layout.value_dtype, padding=padding)
+            mask.host_call = kind, call
+        return mask.host_call[1].run(query, (buffer.data_ptr(),))
+
+    def _by_torch(self, query: Tensor, mask: DeferredMask, scale: float) -> Tensor | None:
+        if torch.is_autocast_enabled("cuda"):
             return None
-        if query.requires_grad or query.shape[2] != 1:
-            return None
-        _, keys, values = self.segment.by_head  # type: ignore[misc]
+        buffer, end, (heads, key_width, value_width, *_) = self.segment.buffer, self.end, self.layer.store.layout
+        rows, width = buffer.shape[1], key_width + value_width
+        strides = heads * width, width, rows * heads * width, 1
+        keys = buffer.as_strided((rows, heads, end, key_width), strides)
+        values = buffer.as_strided((rows, heads, end, value_width), strides, key_width)
         padding = None if mask.padding is None else mask.padding[:, :end].to(query.device)
-        return attend_resident(query, keys.narrow(2, 0, end), values.narrow(2, 0, end), scale, padding)
-
-
-def direct_stand_ins(layer: BlockLayer, keys: Tensor, values: Tensor) -> tuple[DeferredStates, DeferredStates] | None:
-    """Stores the token of a plain decoding step, or returns `None` and leaves it to the general route."""
-    if layer.loans or keys.requires_grad or values.requires_grad:
-        return None
-    if (segment := layer.store.append_directly(keys, values)) is None:
-        return None
-    update = DirectUpdate(layer, keys, values, segment)
-    return DeferredStates(update, False), DeferredStates(update, True)
+        return attend_resident(query, keys, values, scale, padding)

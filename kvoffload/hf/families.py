@@ -1,5 +1,6 @@
 """What is known of particular model families. Everything else is decided from what a model does."""
 
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 # Whether several tokens may follow a filled cache cannot be seen from outside a model, so these two lists come from
@@ -44,6 +45,10 @@ def why_not_continued(model: PreTrainedModel, *, has_state: bool) -> str | None:
     return None
 
 
+def has_latents(config: PreTrainedConfig) -> bool:
+    return config.is_heterogeneous or bool(getattr(config, "kv_lora_rank", None))
+
+
 def keeps_state_history(config: PreTrainedConfig) -> bool:
     """Whether recurrent layers record their state after each token of a pass when asked to. Zaya's keep the last."""
     return config.get_text_config(decoder=True).model_type != "zaya"
@@ -59,7 +64,7 @@ def drops_cache_when_rope_changes(config: PreTrainedConfig) -> bool:
     return hasattr(config, "original_max_position_embeddings")
 
 
-def position_offset_holder(model: PreTrainedModel) -> PreTrainedModel | None:
+def position_offset_holder(model: PreTrainedModel) -> nn.Module | None:
     """Qwen2-VL and its kin keep `rope_deltas`, how far images have shifted the positions, on the model."""
     return model.base_model if "rope_deltas" in vars(model.base_model) else None
 

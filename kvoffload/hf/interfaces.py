@@ -27,6 +27,7 @@ _KNOWN = (*_FUSED, "eager", "flex_attention")
 # Tensors that a model passes to every attention function, though none of the known ones scores with them.
 _BYSTANDERS = ("position_ids", "cache_position", "token_type_ids", "mm_token_type_ids", "labels", "s_aux")
 _SHORT_PROMPT = 128
+_AS_STORED = (Update, DirectUpdate)
 
 
 @functools.cache
@@ -35,7 +36,7 @@ def install() -> None:
     for name in _KNOWN:
         ALL_MASK_ATTENTION_FUNCTIONS[name] = functools.partial(mask_or_stand_in, name)
     # Each model file has its own eager function, which is only ever seen as this method's default.
-    ALL_ATTENTION_FUNCTIONS.get_interface = _get_interface
+    ALL_ATTENTION_FUNCTIONS.get_interface = _get_interface  # type: ignore[method-assign]
 
 
 def _get_interface(attn_implementation: str, default: Callable[..., Any]) -> Callable[..., Any]:
@@ -63,7 +64,7 @@ def _attention(name: str, original: Callable[..., Any], /, *args: Any, **kwargs:
             if end is None:
                 output = update.attend_in_graph(query, scoring)
             # A short prompt has no KV but its own, and on a CPU the model's attention is then the quickest.
-            elif type(update) is Update and query.is_cpu and 1 < update.keys.shape[2] == end <= _SHORT_PROMPT:
+            elif type(update) in _AS_STORED and query.is_cpu and 1 < update.keys.shape[2] == end <= _SHORT_PROMPT:
                 args = (module, query, update.keys, update.values, *args[4:])
             else:
                 output = update.attend(query, scoring)

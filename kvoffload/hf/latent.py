@@ -6,18 +6,20 @@ import torch
 from torch import Tensor, nn
 
 from device_maps.footprint import EXPANDED_TOKENS
+from device_maps.resolver import modules_in
 from kvoffload.attention.device import Scoring
 from kvoffload.attention.lens import Expand, Lens
 from kvoffload.hf import families, ops
 from kvoffload.hf.folding import Fold, is_rounding
+from kvoffload.hf.model import ModelView
 from kvoffload.hf.states import DeferredStates, Update, untouched_update
 from kvoffload.hf.wrappers import Wrappers
 from kvoffload.records import Layout
 from kvoffload.transfer.link import is_capturing
 
 
-def install(attentions: list[nn.Module], wrapped: Wrappers) -> None:
-    for module in attentions:
+def install(view: ModelView, wrapped: Wrappers) -> None:
+    for module in modules_in(view.decoder) if families.has_latents(view.config) else ():
         if hasattr(type(module), families.EXPAND):
             wrapped.wrap(module, families.EXPAND, _defer)
 

@@ -7,11 +7,12 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
 from device_maps.errors import KVOffloadError
-from kvoffload.attention import counted, host
+from kvoffload.attention import counted, route
 from kvoffload.attention.chunks import within_chunks
 from kvoffload.attention.device import Scoring
 from kvoffload.attention.reader import Reader
-from kvoffload.cache.sequence import Kind, Sequence
+from kvoffload.cache.sequence import Sequence
+from kvoffload.cache.step import Kind
 from kvoffload.hf import ops
 from kvoffload.hf.folding import Findings
 from kvoffload.hf.loans import Loan
@@ -126,7 +127,7 @@ class BlockLayer(CacheLayerMixin):
     def may_use_host(self, num_queries: int) -> bool:
         """Whether this step is one in which the CPU may attend to offloaded KV."""
         step = self.sequence.step
-        return host.is_worth_moving_to(num_queries, step is not None and step.kind is not Kind.PREFILL)
+        return route.is_worth_moving_to(num_queries, step is not None and step.kind is not Kind.PREFILL)
 
     def read_whole(self, pieces: list[Piece], keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         all_keys, all_values = self._reader.read_whole(self.store, pieces)
@@ -148,7 +149,7 @@ class BlockLayer(CacheLayerMixin):
         shape = (keys.shape[0], keys.shape[1], keys.shape[3] + values.shape[3])
         if store.buffer.shape[1:] != shape or not store.buffer.dtype == query.dtype == keys.dtype == values.dtype:
             return None
-        if not counted.is_supported(store.buffer, query, values.shape[3]):
+        if not counted.is_supported(query):
             return None
         if not torch.compiler.is_compiling():
             store.is_captured = True
@@ -183,7 +184,7 @@ class BlockLayer(CacheLayerMixin):
         return self._lend(0)
 
     @keys.setter
-    def keys(self, states: Tensor) -> None:
+    def keys(self, states: Tensor | None) -> None:
         self._assign(0, states)
 
     @property
@@ -191,7 +192,7 @@ class BlockLayer(CacheLayerMixin):
         return self._lend(1)
 
     @values.setter
-    def values(self, states: Tensor) -> None:
+    def values(self, states: Tensor | None) -> None:
         self._assign(1, states)
 
     @property
@@ -202,10 +203,10 @@ class BlockLayer(CacheLayerMixin):
     def record_past(self, value: bool) -> None:
         self.store.records_past = value
 
-    def activate_past_recording(self, **kwargs: Any) -> None:
+    def activate_past_recording(self, *args: Any, **kwargs: Any) -> None:
         self.store.records_past = True
 
-    def crop(self, *args: Any) -> None:
+    def crop(self, *args: Any, **kwargs: Any) -> None:
         raise KVOffloadError("The layers of this cache change together. Call this method on the cache itself.")
 
     reorder_cache = reset = crop
@@ -244,9 +245,9 @@ class BlockLayer(CacheLayerMixin):
         self.loans[half] = Loan(states)
         return states
 
-    def _assign(self, half: int, states: Tensor) -> None:
+    def _assign(self, half: int, states: Tensor | None) -> None:
         lent = self._lend(half)
-        if lent is None or getattr(states, "shape", None) != lent.shape:
+        if lent is None or states is None or getattr(states, "shape", None) != lent.shape:
             raise KVOffloadError(
                 "A layer's keys and values can be replaced only by tensors of the same shape. Use the cache's "
                 "crop(-n) to remove tokens, batch_select_indices() to choose rows, and update() to add tokens."

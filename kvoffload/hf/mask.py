@@ -59,21 +59,20 @@ class DeferredMask(Deferred):
         """`build(**arguments)` is the mask that the model would have had."""
         self.build = build
         self.arguments = arguments
+        self.num_queries: int = arguments["q_length"]
         self.is_plain = plain
         """Whether it is causal, with padding and a window or chunks at most."""
         self.window: int | None = arguments.get("local_size")
         self.is_chunked = self.window is not None and self.window == _chunk_size(arguments)
         self.padding: Tensor | None = arguments.get("attention_mask")
-        self.decodes_at: int | None = None
-        """The length after the step, if that is of one query which sees all tokens but padding."""
-        if plain and self.window is None and isinstance(arguments["kv_length"], KVLength) and self.num_queries == 1:
-            self.decodes_at = self.end
+        self.causal_step: tuple[int, int] | None = None
+        """The length after the step and its number of queries, if each sees all earlier tokens but padding."""
+        if plain and self.window is None and isinstance(arguments["kv_length"], KVLength):
+            self.causal_step = self.end, self.num_queries
+        self.host_call: tuple[object, Any] = None, None
+        """The host kernel's last call under this mask, after the shapes that it is for."""
         self.built: dict[bool, Any] = {}
         self.moved: dict[torch.device, DeferredMask] = {}
-
-    @property
-    def num_queries(self) -> int:
-        return self.arguments["q_length"]
 
     @property
     def end(self) -> int:

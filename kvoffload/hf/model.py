@@ -1,18 +1,22 @@
 """What a cache needs to know of the model that it is for."""
 
 import inspect
-from functools import cached_property
+from collections.abc import Callable
+from functools import cache, cached_property
+from typing import Any
 
 import torch
 from torch import nn
-from transformers import DynamicCache, PreTrainedModel
-from transformers.cache_utils import CacheLayerMixin
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING, CacheLayerMixin, get_layer_types_and_kwargs
 
 from device_maps import compat
 from device_maps.errors import KVOffloadError, UnsupportedModelError
 from device_maps.footprint import activation_bytes, selection_bytes
 from device_maps.resolver import DeviceResolver, decoder_layers, decoder_of
 from kvoffload.hf import families
+
+_LAYER_KINDS: dict[tuple[type, str], list[tuple[str, dict[str, Any]]]] = {}
 
 
 class ModelView:
@@ -34,6 +38,7 @@ class ModelView:
         )
         """Whether the model also runs on a generic kernel, so that a call's keywords say all that it computes."""
         self.num_positions = self._learned_positions()
+        self.position_holder = families.position_offset_holder(model)
 
     def check_owns(self, module: nn.Module) -> None:
         if module is not self.model and module is not self.decoder and id(module) not in self._module_ids:
@@ -42,10 +47,11 @@ class ModelView:
     def stock_layers(self) -> list[CacheLayerMixin]:
         """New, empty layers of the kinds that transformers would give this model."""
         model = self.model
-        if not {"cache", "past_key_values"} & set(inspect.signature(type(model).forward).parameters):
+        if not {"cache", "past_key_values"} & set(parameter_names(type(model).forward)):
             raise UnsupportedModelError(f"{type(model).__name__} takes no cache. Use the model without one.")
         try:
-            layers = DynamicCache(config=model.config).layers if compat.takes_cache_layers(model) else []
+            kinds = _layer_kinds(self.config) if compat.takes_cache_layers(model) else []
+            layers = [DYNAMIC_LAYER_TYPE_MAPPING[kind](**options) for kind, options in kinds]
         except (AttributeError, KeyError) as error:
             raise UnsupportedModelError(
                 f"transformers cannot derive cache layers from {type(model.config).__name__} ({error!r}). Use the "
@@ -108,6 +114,20 @@ def pretrained_in(model: object) -> PreTrainedModel:
         if isinstance(module, PreTrainedModel):
             return module
     raise ValueError(f"A cache needs the transformers model that will use it, not a {type(model).__name__}.")
+
+
+@cache
+def parameter_names(forward: Callable[..., Any]) -> list[str]:
+    """Those of a method, after `self`."""
+    return list(inspect.signature(forward).parameters)[1:]
+
+
+def _layer_kinds(config: PreTrainedConfig) -> list[tuple[str, dict[str, Any]]]:
+    """Kept by the config's contents, since transformers takes as long to find them as we do to make a cache."""
+    key = type(config), repr(vars(config))
+    if key not in _LAYER_KINDS:
+        _LAYER_KINDS[key] = list(zip(*get_layer_types_and_kwargs(config), strict=False))
+    return _LAYER_KINDS[key]
 
 
 def _is_weight_only(quantizer: object) -> bool:

@@ -14,6 +14,7 @@ from kvoffload.hf.stats import Stats
 class Seq2SeqCache(EncoderDecoderCache):
     """The cross-attention KV shares the decoder's budget and tiers. Models read it as whole tensors."""
 
+    self_attention_cache: BlockCache  # type: ignore[assignment]
     is_updated: dict[int, bool]
 
     def __init__(self, cache: BlockCache) -> None:

@@ -26,7 +26,7 @@ _STREAM = "indexer"
 _SELECTED_BYTES = 16 << 20
 
 
-class SparseLayer(BlockLayer, DynamicCompressedLayer):
+class SparseLayer(BlockLayer, DynamicCompressedLayer):  # type: ignore[override]
     """KV in an ordinary store, and the indexer's keys in a second one. The stock class is only for `isinstance`."""
 
     def __init__(self, store: Store, shared: Shared, state: StockState, num_layers: int) -> None:
@@ -98,7 +98,7 @@ class SparseLayer(BlockLayer, DynamicCompressedLayer):
         outputs = []
         with self._reader.as_one_read(self.store, pieces):
             for some, selected in zip(query.split(step, dim=2), indices.split(step, dim=1), strict=True):
-                chosen, padding, uploaded = select(pieces, selected, stays_on_host=self._reader.decode == "host")
+                chosen, padding, uploaded = select(pieces, selected, stays_on_host=self._reader.router.decode == "host")
                 self.sequence.ledger.uploads.bytes += uploaded
                 as_rows = some.transpose(1, 2).flatten(0, 1).unsqueeze(2)
                 output = super().attend(chosen, as_rows, scoring._replace(padding=padding))
@@ -115,5 +115,5 @@ class SparseLayer(BlockLayer, DynamicCompressedLayer):
         if self.index is not None and (state := self.index.state) is not None:
             state.record_past = value
 
-    def activate_past_recording(self, **kwargs: Any) -> None:
+    def activate_past_recording(self, *args: Any, **kwargs: Any) -> None:
         self.record_past = True

@@ -20,14 +20,14 @@ class HybridLayer(BlockLayer, LinearAttentionLayer):
         BlockLayer.__init__(self, store, shared, sliding_window)
         LinearAttentionLayer.__init__(self, number_of_states)
 
-    def lazy_initialization(self, *states: Tensor, **recurrent: Any) -> None:
+    def lazy_initialization(self, *states: Any, **recurrent: Any) -> None:
         if states:
             BlockLayer.lazy_initialization(self, *states)
         else:
             LinearAttentionLayer.lazy_initialization(self, **recurrent)
 
-    def activate_past_recording(self, **kwargs: Any) -> None:
-        LinearAttentionLayer.activate_past_recording(self, **kwargs)
+    def activate_past_recording(self, *args: Any, **kwargs: Any) -> None:
+        LinearAttentionLayer.activate_past_recording(self, *args, **kwargs)
 
 
 class RemoteLayer(DummyLayer, CacheLayerMixin):

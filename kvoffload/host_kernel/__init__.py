@@ -1,24 +1,31 @@
 """Attention on the CPU: at the speed of memory for few queries on a KV head, and of a matrix product for many.
 
-A call is checked and divided by `plan`, described as a `job`, and run by `threads`. The compiled side is, from the
+A call is checked and divided by `plan`, described as a `job`, and run here. The compiled side is, from the
 outside in: `build` (entry points and their cache), `kernel` (tasks), `state` (their memory), `results`, the routines
 `direct`, `paired` and `packed`, `panel` and `tile` (what those share), `functions` (exp and tanh), `vectors` and
 `words` (SIMD operations) and `codegen` (the SIMD type).
 """
 
 import ctypes
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from device_maps.compat import torch_extension_path
 from kvoffload.host_kernel.job import Job
 from kvoffload.host_kernel.plan import FLOATS, plan_call
-from kvoffload.host_kernel.threads import run_on_threads
 from kvoffload.records import Layout, Piece, Tier
 
-__all__ = ["Importance", "attend"]
+__all__ = ["FLOATS", "MAX_SLOTS", "Call", "Importance", "attend", "load"]
+
+# Queries on each KV head in one job, whose sums then stay in the CPU's caches. Reading the KV again for more
+# of them costs little beside their arithmetic.
+MAX_SLOTS = 256
 
 
 class Importance(NamedTuple):
@@ -66,40 +73,83 @@ def attend(
     """
     if not query.is_cpu:
         raise ValueError(f"Expected a CPU query, got {_describe(query)}")
+    if query.shape[2] > 1 and query.shape[2] > (most := max(MAX_SLOTS * layout.heads // (query.shape[1] or 1), 1)):
+        whole = functools.partial(attend, scale=scale, window=window, softcap=softcap, padding=padding, dtype=dtype)
+        step, parts = math.ceil(query.shape[2] / math.ceil(query.shape[2] / most)), []
+        for at in range(0, query.shape[2], step):
+            own = importance and importance._replace(baseline=importance.baseline[:, at : at + step])
+            parts.append(whole(query[:, :, at : at + step], pieces, layout, position=position + at, importance=own))
+        return torch.cat([output for output, _ in parts], dim=1), torch.cat([lse for _, lse in parts], dim=1)
     if query.dtype not in FLOATS:
         query = query.float()
-    if (strides := query.stride())[3] != 1:
+    if query.stride(3) != 1:
         query = query.contiguous()
-        strides = query.stride()
-    batch, query_heads, num_queries, _ = shape = query.shape
-    written = dtype if dtype is torch.bfloat16 else torch.float32
-    lse = query.new_empty(batch, num_queries, query_heads, dtype=torch.float32)
-    output = query.new_empty(batch, num_queries, query_heads, layout.value_width, dtype=written)
-    shapes = tuple([(piece.records.shape, piece.records.dtype, piece.start, piece.rows) for piece in pieces])
-    apart, threads = importance is not None, torch.get_num_threads()
-    plan = plan_call(layout, shape, strides, query.dtype, written, shapes, position, window, apart, threads)
-    if plan is None:
-        return output.zero_().to(dtype), lse.fill_(-torch.inf)
+    call = Call(query, pieces, layout, scale, position, dtype, window, softcap, padding, importance)
+    return call.run(query, list(map(_address, pieces))), call.lse
 
-    # The job holds addresses only, so what they point to must stay referenced until it has run.
-    job, spans = Job.from_buffer_copy(plan.job), type(plan.spans).from_buffer_copy(plan.spans)
-    for span, index in enumerate(plan.pieces):
-        spans[span].records += _address(pieces[index])
-    job.scale, job.softcap, job.spans = scale, softcap or 0.0, ctypes.addressof(spans)
-    job.query, job.output, job.lse = query.data_ptr(), output.data_ptr(), lse.data_ptr()
-    if padding is not None:
-        _set_padding(job, padding, plan.num_positions)
-    if importance is not None:
-        baseline = importance.baseline.contiguous()
-        _set_importance(job, importance.tokens, baseline, plan.num_positions)
-    memory = lse.new_empty((plan.scratch_bytes + plan.partials_bytes) // 4)
-    job.scratch = scratch = memory.data_ptr()
-    job.partials = scratch + plan.scratch_bytes
-    address = ctypes.addressof(job)
-    for function, num_threads in plan.passes:
-        job.next_thread = job.next_task = 0
-        run_on_threads(function, address, num_threads)
-    return output if written is dtype else output.to(dtype), lse
+
+class Call:
+    """A checked and divided call of `attend`, with its scratch memory. The layers of one step can each `run` it."""
+
+    def __init__(
+        self,
+        query: Tensor,
+        pieces: Sequence[Piece],
+        layout: Layout,
+        scale: float,
+        position: int,
+        dtype: torch.dtype,
+        window: int | None = None,
+        softcap: float | None = None,
+        padding: Tensor | None = None,
+        importance: Importance | None = None,
+    ) -> None:
+        """`query` is in one of `FLOATS`, and dense along its width."""
+        batch, query_heads, num_queries, _ = shape = query.shape
+        self._dtype, self._written = dtype, dtype if dtype is torch.bfloat16 else torch.float32
+        self._shape = batch, num_queries, query_heads, layout.value_width
+        self.lse = query.new_empty(self._shape[:3], dtype=torch.float32)
+        """That of the last run."""
+        shapes = tuple([(piece.records.shape, piece.records.dtype, piece.start, piece.rows) for piece in pieces])
+        if window is None and pieces:  # Queries behind all keys see the same anywhere, so later steps share this plan.
+            position = min(position, max([start + size[0] for size, _, start, _ in shapes]))
+        of_query, threads = (shape, query.stride(), query.dtype, self._written), torch.get_num_threads()
+        self._plan = plan = plan_call(layout, *of_query, shapes, position, window, importance is not None, threads)
+        if plan is None:
+            self.lse.fill_(-torch.inf)
+            return
+        job, spans = Job.from_buffer_copy(plan.job), type(plan.spans).from_buffer_copy(plan.spans)
+        job.scale, job.softcap, job.spans, job.lse = scale, softcap or 0.0, ctypes.addressof(spans), self.lse.data_ptr()
+        baseline = importance and importance.baseline.contiguous()
+        if padding is not None:
+            _set_padding(job, padding, plan.num_positions)
+        if importance is not None and baseline is not None:
+            _set_importance(job, importance.tokens, baseline, plan.num_positions)
+        memory = self.lse.new_empty((plan.scratch_bytes + plan.partials_bytes) // 4)
+        job.scratch = scratch = memory.data_ptr()
+        job.partials = scratch + plan.scratch_bytes
+        self._job, self._address = job, ctypes.addressof(job)
+        self._spans = [(span, span.records, index) for span, index in zip(spans, plan.pieces, strict=True)]
+        self._referenced = spans, memory, padding, importance, baseline  # The job has only their addresses.
+
+    def run(self, query: Tensor, addresses: Sequence[int]) -> Tensor:
+        """The output. It trusts `query`, and the pieces at `addresses`, to be laid out as those it was made for."""
+        if self._plan is None:
+            return query.new_zeros(self._shape, dtype=self._dtype)
+        job, address, output = self._job, self._address, query.new_empty(self._shape, dtype=self._written)
+        job.query, job.output = query.data_ptr(), output.data_ptr()
+        for span, offset, index in self._spans:
+            span.records = addresses[index] + offset
+        for function, num_threads in self._plan.passes:
+            job.next_thread = job.next_task = 0
+            if num_threads == 1:
+                function.ctypes(address)
+            elif parallel := _openmp_parallel():
+                parallel(function.address, address, num_threads, 0)
+            else:
+                with ThreadPoolExecutor(num_threads) as pool:
+                    pool.map(function.ctypes, [address] * num_threads)
+        return output if self._written is self._dtype else output.to(self._dtype)
 
 
 def load(dtype: torch.dtype) -> None:
@@ -107,6 +157,23 @@ def load(dtype: torch.dtype) -> None:
     if dtype in FLOATS:
         query, records = (torch.zeros((1, 1, 1, width), dtype=dtype, device="cpu") for width in (16, 32))
         attend(query, [Piece(records, 0)], Layout(1, 16, 16, dtype, dtype), scale=1.0, position=0)
+
+
+@functools.cache
+def _openmp_parallel() -> Callable[..., None] | None:
+    """The call behind `#pragma omp parallel`, which the GNU, LLVM and Intel runtimes all export.
+
+    It runs a job on torch's own threads. Those spin for a while after each matmul, so a second pool would compete with
+    them. Numba's pools are also unsuitable: one sets the process's OpenMP thread count, another is not thread-safe.
+    """
+    try:
+        # A lookup through torch's extension searches the libraries that it links to.
+        parallel = ctypes.CDLL(torch_extension_path).GOMP_parallel
+    except (AttributeError, OSError):
+        return None
+    parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    parallel.restype = None
+    return parallel
 
 
 def _describe(tensor: Tensor) -> str:

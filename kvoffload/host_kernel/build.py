@@ -9,9 +9,8 @@ from numba import cfunc, types
 from numba.core.caching import FunctionCache
 
 from kvoffload.host_kernel.codegen import FEATURES, HAS_FAST_BFLOAT16_DOT, OPTIONS
-from kvoffload.host_kernel.job import BFLOAT16, FLOAT32, INT8
+from kvoffload.host_kernel.job import BFLOAT16, FLOAT32, INT8, EntryPoint
 from kvoffload.host_kernel.kernel import merge_chunks, run_tasks
-from kvoffload.host_kernel.threads import EntryPoint
 
 
 def operand_for(element: int, query_element: int) -> int:

@@ -5,7 +5,9 @@ result for each query that reads them, and a second pass merges every query's ch
 result does not depend on which thread took which task.
 """
 
+from collections.abc import Callable
 from ctypes import Structure, c_double, c_int64
+from typing import Protocol
 
 # The kernel's names for the dtypes of records.
 BFLOAT16, FLOAT16, FLOAT32, INT8 = range(4)
@@ -21,6 +23,13 @@ LINE_BYTES = 64
 """A cache line, and the widest vector."""
 SCORES_BYTES = 4 * MAX_TILE_TOKENS * BLOCK_QUERIES + LINE_BYTES
 """A block's scores for one tile, and one more vector."""
+
+
+class EntryPoint(Protocol):
+    """A Numba `cfunc` of a job's address."""
+
+    address: int
+    ctypes: Callable[[int], None]
 
 
 def _integers(names: str) -> list[tuple[str, type]]:

@@ -18,10 +18,10 @@ from kvoffload.host_kernel.job import (
     MAX_TILE_TOKENS,
     PANEL_QUERIES,
     SCORES_BYTES,
+    EntryPoint,
     Job,
     Span,
 )
-from kvoffload.host_kernel.threads import EntryPoint
 from kvoffload.records import SCALE_BYTES, Layout
 
 FLOATS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32}

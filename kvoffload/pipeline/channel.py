@@ -28,7 +28,7 @@ _UNUSED_TAG = 1
 _NCCL_POLL_SECONDS = 50e-6
 
 
-class Kind(enum.IntEnum):
+class Message(enum.IntEnum):
     """Lets a rank notice that its peer is doing something else."""
 
     HIDDEN_STATES = enum.auto()
@@ -65,7 +65,7 @@ class Channel:
                 self._close()
             raise
 
-    def send(self, kind: Kind, tensor: Tensor, peer: int) -> None:
+    def send(self, kind: Message, tensor: Tensor, peer: int) -> None:
         by_nccl = self._has_nccl and tensor.is_cuda
         fields = [kind, by_nccl, _DTYPES.index(tensor.dtype), *tensor.shape]
         header = torch.tensor(fields + [-1] * (_HEADER_LENGTH - len(fields)), device=_CPU)
@@ -80,13 +80,13 @@ class Channel:
             # Enough for a group of rows on every stage. More would only hold memory.
             self._wait_for_sends(peer, leaving=2 * (self.size + 1))
 
-    def receive(self, kind: Kind, peer: int, device: torch.device = _CPU) -> Tensor:
+    def receive(self, kind: Message, peer: int, device: torch.device = _CPU) -> Tensor:
         header = torch.empty(_HEADER_LENGTH, dtype=torch.int64, device=_CPU)
         with self._hearing_from(peer):
             self._finish(self._own.recv([header], peer, 0), header, peer)
         sent_kind, by_nccl, dtype, *sizes = header.tolist()
         if sent_kind != kind:
-            raise self.disagreement(peer, f"sent {Kind(sent_kind).name.lower()} in place of {kind.name.lower()}")
+            raise self.disagreement(peer, f"sent {Message(sent_kind).name.lower()} in place of {kind.name.lower()}")
         shape = [size for size in sizes if size >= 0]
         tensor = torch.empty(shape, dtype=_DTYPES[dtype], device=device if by_nccl else _CPU)
         with self._hearing_from(peer):
@@ -97,10 +97,10 @@ class Channel:
     def from_last(self, tensor: Tensor | None, device: torch.device = _CPU, *, wait: bool = True) -> Tensor:
         """The last rank's `tensor`, on every rank. Unless it `wait`s, that rank goes on before they have it."""
         if self.rank != self.last:
-            return self.receive(Kind.RESULT, self.last, device)
+            return self.receive(Message.RESULT, self.last, device)
         assert tensor is not None
         for peer in range(self.last):
-            self.send(Kind.RESULT, tensor, peer)
+            self.send(Message.RESULT, tensor, peer)
         for peer in range(self.last if wait else 0):
             with self._hearing_from(peer):
                 self._wait_for_sends(peer, leaving=0)
@@ -109,9 +109,9 @@ class Channel:
     def least(self, value: int) -> int:
         """The smallest of the ranks' values. It goes down the pipeline, as every other message does."""
         if self.rank:
-            value = min(value, int(self.receive(Kind.VOTE, self.rank - 1)))
+            value = min(value, int(self.receive(Message.VOTE, self.rank - 1)))
         if self.rank != self.last:
-            self.send(Kind.VOTE, torch.tensor(value, device=_CPU), self.rank + 1)
+            self.send(Message.VOTE, torch.tensor(value, device=_CPU), self.rank + 1)
         return int(self.from_last(torch.tensor(value, device=_CPU)))
 
     def disagreement(self, peer: int, detail: str) -> KVOffloadError:

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel, StoppingCriteriaList, StopStringCriteria
+from transformers import GenerationConfig, StoppingCriteriaList, StopStringCriteria
 from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode, logits_process
 
 from device_maps import compat
-from kvoffload.cache.sequence import Kind, Step
+from kvoffload.cache.step import Kind, Step
 from kvoffload.hf.cache import BlockCache
 from kvoffload.pipeline.sampler import Sampler
 from kvoffload.pipeline.stage import Stage, stage_of
@@ -66,7 +66,7 @@ def _decode(
     cache: BlockCache,
     /,
     streamer: Any,
-    model: PreTrainedModel,
+    model: Any,
     input_ids: Tensor,
     logits_processor: Any,
     stopping_criteria: Any,
@@ -105,7 +105,8 @@ def _decode(
         streamer.end()
     if not generation_config.return_dict_in_generate:
         return sequences
-    return GenerateDecoderOnlyOutput(sequences=sequences, **sampler.records(), cache=model_kwargs["cache"])
+    fields: dict[str, Any] = {"sequences": sequences, **sampler.records(), "cache": model_kwargs["cache"]}
+    return GenerateDecoderOnlyOutput(**fields)
 
 
 def _groups(stage: Stage, cache: BlockCache, batch_size: int, processors: Any) -> list[slice]:

@@ -1,5 +1,6 @@
 """All that the other packages know of the processes that run a model together."""
 
+import enum
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,11 +14,21 @@ from kvoffload.hf.wrappers import Wrappers
 from kvoffload.pipeline import decoding
 from kvoffload.pipeline.stage import forward_stage, local_layers, stage_of
 
+Room = tuple[int, int | None]
+"""A device's free bytes, and its budget if it has one."""
+
+
+class Feature(enum.Enum):
+    """What some ways of sharing a model between processes rule out."""
+
+    DRAFTING = enum.auto()
+    SCORING = enum.auto()
+    MOVED_PADDING = enum.auto()
+    OFFLOADED_ASSISTANT = enum.auto()
+
 
 class Ranks:
     """One process, or several that each run every layer on their own heads."""
-
-    num_stages = 1
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
@@ -25,6 +36,14 @@ class Ranks:
     def own_layers(self) -> range | None:
         """The layers that this process runs, if not all."""
         return None
+
+    def allows(self, feature: Feature) -> bool:
+        # Each rank would time its own drafts, and so take other steps than the rest.
+        return feature is not Feature.DRAFTING or compat.tensor_parallel_group(self._model) is None
+
+    def rooms_in_turn(self, own: list[Room]) -> list[Room]:
+        """Those of all the devices that a chunk passes through, given this process's."""
+        return own
 
     def least(self, value: int) -> int:
         """Waits for every rank's `value` and returns the smallest, so that all decide alike."""
@@ -46,12 +65,14 @@ class Ranks:
 class PipelineRanks(Ranks):
     """Processes that each run some of the layers, as `pp_size` loads them."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        super().__init__(model)
-        self.num_stages = compat.pipeline_stage(model).pp_size
-
     def own_layers(self) -> range:
         return local_layers(self._model)
+
+    def allows(self, feature: Feature) -> bool:
+        return False
+
+    def rooms_in_turn(self, own: list[Room]) -> list[Room]:
+        return own * compat.pipeline_stage(self._model).pp_size
 
     def least(self, value: int) -> int:
         with (channel := stage_of(self._model).channel).open():

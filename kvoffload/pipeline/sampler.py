@@ -1,6 +1,7 @@
 """Chooses tokens on the last rank of a pipeline, a group of rows at a time, and tells the other ranks."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,7 +38,9 @@ class Sampler:
         if logits is None or self.final_length is not None:
             return
         logits = logits[:, -1].to(self.ids.device, torch.float32, copy=True)
-        processors = LogitsProcessorList(_for_rows(processor, rows) for processor in self._processors)
+        processors: Callable[..., Tensor] = LogitsProcessorList(
+            _for_rows(processor, rows) for processor in self._processors
+        )
         scores = processors(self.ids[rows, :-1] if rows.start else self.ids[rows], logits)
         for name, steps in self._records.items():
             if not rows.start:

@@ -9,7 +9,7 @@ import weakref
 from collections import UserDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -19,9 +19,10 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from device_maps import compat
 from device_maps.errors import UnsupportedModelError
 from device_maps.placement import UNLIMITED
-from kvoffload.cache.sequence import PassEnded, Sequence
+from kvoffload.cache.sequence import Sequence
+from kvoffload.cache.step import PassEnded
 from kvoffload.hf.cache import BlockCache
-from kvoffload.pipeline.channel import Channel, Kind
+from kvoffload.pipeline.channel import Channel, Message
 
 _STAGES: "weakref.WeakKeyDictionary[PreTrainedModel, Stage]" = weakref.WeakKeyDictionary()
 _NOT_GATHERED = ("labels", "output_attentions", "output_hidden_states")
@@ -33,7 +34,11 @@ def stage_of(model: PreTrainedModel) -> "Stage":
 
 def local_layers(model: PreTrainedModel) -> range:
     stage = compat.pipeline_stage(model)
-    return range(*stage.layer_range_for_rank(stage.pp_rank, len(model.base_model.layers)))
+    return range(*stage.layer_range_for_rank(stage.pp_rank, len(_layers_of(model))))
+
+
+def _layers_of(model: PreTrainedModel) -> nn.ModuleList:
+    return cast(nn.ModuleList, model.base_model.layers)
 
 
 def forward_stage(model: PreTrainedModel, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -52,7 +57,7 @@ class Stage:
         self.channel = Channel(compat.pipeline_stage(model).pp_group)
         self.shares_logits = True
         """Otherwise only the last rank's forward pass returns any."""
-        self._layers = model.base_model.layers
+        self._layers = _layers_of(model)
         self._local = local_layers(model)
         self._tuple_length = 0
         """Of a layer's output; 0 for a bare tensor."""
@@ -86,13 +91,13 @@ class Stage:
 
     def _receive(self, like: Tensor) -> Tensor:
         peer = self.channel.rank - 1
-        hidden = self.channel.receive(Kind.HIDDEN_STATES, peer, like.device)
+        hidden = self.channel.receive(Message.HIDDEN_STATES, peer, like.device)
         if hidden.shape != like.shape:
             raise self.channel.disagreement(peer, f"sent a shape of {list(hidden.shape)}, not {list(like.shape)}")
         return hidden
 
     def _send(self, hidden: Tensor) -> None:
-        self.channel.send(Kind.HIDDEN_STATES, hidden, self.channel.rank + 1)
+        self.channel.send(Message.HIDDEN_STATES, hidden, self.channel.rank + 1)
 
     @contextmanager
     def _cut(
@@ -115,7 +120,7 @@ class Stage:
 
         with ExitStack() as hooks:
             if self.channel.rank:
-                hooks.enter_context(model.base_model.embed_tokens.register_forward_hook(embed))
+                hooks.enter_context(model.base_model.get_submodule("embed_tokens").register_forward_hook(embed))
                 for index in range(0 if self._tuple_length else self._local.start - 1, self._local.start):
                     hooks.enter_context(self._layers[index].register_forward_hook(skip))
             if self.channel.rank != self.channel.last:

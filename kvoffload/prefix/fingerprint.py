@@ -47,6 +47,7 @@ class Context(NamedTuple):
 UNREPEATABLE = Context("", "", None)
 
 
+@torch.no_grad()
 def context_of(model: PreTrainedModel, regime: str | None) -> Context:
     """Reads no offloaded weight, and of the others only adapters, embeddings and a sample of each matrix."""
     settings: list[Any] = [_settings(model.config.to_dict())]
@@ -59,11 +60,13 @@ def context_of(model: PreTrainedModel, regime: str | None) -> Context:
     for prefix, module in model.named_modules():
         if hasattr(type(module), "adapter_layer_names"):
             settings.append([prefix, *(getattr(module, field, None) for field in _ADAPTER_STATE)])
-        for name, buffer in compat.own_buffers(module).items():
+        for name, buffer in (buffers := compat.own_buffers(module)).items():
             if name.endswith("inv_freq") and buffer is not None and not has_varying_rope(module):
                 # Rounded, because machines differ in the last bits of a power.
                 setting_sums[f"{prefix}.{name}"] = _block_sums(buffer.bfloat16())
-        for name, weight in _own_weights(prefix, module) if module is not head else ():
+        if module is head or not (buffers or compat.own_parameters(module)):
+            continue
+        for name, weight in _own_weights(prefix, module):
             if weight.is_meta:
                 continue
             if adapters and _is_adapter(adapters, name):
@@ -73,7 +76,8 @@ def context_of(model: PreTrainedModel, regime: str | None) -> Context:
             elif "expert" in name:
                 samples[name] = _row_sample(weight, _EXPERT_BYTES)
             elif type(weight) is nn.Parameter and weight.is_floating_point() and weight.is_contiguous():
-                diagonals[weight.device, weight.dtype].append(_diagonals(weight))
+                # An element of every row and every column, since an edit through `.data` leaves no other trace.
+                diagonals[weight.device, weight.dtype].append(weight.as_strided(*_diagonal(weight.shape)))
             writes.append((name, weight.is_inference() or compat.times_written(weight)))
     samples |= {str(kind): _ordered_sums(torch.cat(parts)) for kind, parts in diagonals.items()}
     weights = _digest(str(writes), {"": torch.cat([sums.cpu() for sums in samples.values()])} if samples else {})
@@ -193,15 +197,13 @@ def _row_sample(tensor: Tensor, max_bytes: int) -> Tensor:
     return _on_words(summarize, tensor)
 
 
-def _diagonals(weight: Tensor) -> Tensor:
-    """An element of every row and every column, since an edit through `.data` leaves no other trace."""
-    step = _diagonal_step(weight.numel(), weight.shape[-1]) if weight.ndim > 1 and weight.numel() else 1
-    return weight.detach().as_strided((-(-weight.numel() // step),), (step,))
-
-
 @functools.cache
-def _diagonal_step(size: int, width: int) -> int:
-    return next(step for step in range(min(width, size // width), 0, -1) if math.gcd(step, width) == 1)
+def _diagonal(shape: torch.Size) -> tuple[tuple[int], tuple[int]]:
+    """The size and the stride of a view that wraps around a dense matrix until it has met every row and column."""
+    size, step = shape.numel(), 1
+    if len(shape) > 1 and size:
+        step = next(step for step in range(min(shape[-1], size // shape[-1]), 0, -1) if math.gcd(step, shape[-1]) == 1)
+    return (-(-size // step),), (step,)
 
 
 def _digest(text: str, sums: dict[str, Tensor]) -> str:

@@ -49,7 +49,8 @@ class _Watched:
 def watching_hooks(modules: Iterable[nn.Module]) -> Iterator[set[str]]:
     """Collects a digest of each hook of `modules` that changes something in this thread. Any process gets the same."""
     found, thread, entries = set[str](), threading.get_ident(), []
-    tables = [(place, table) for place, each in enumerate(modules) for table in compat.forward_hooks(each) if table]
+    hooked = [(place, pair) for place, pair in enumerate(map(compat.forward_hooks, modules)) if pair[0] or pair[1]]
+    tables = [(place, table) for place, pair in hooked for table in pair]
     with _LOCK:
         for place, table in tables:
             for key, hook in list(table.items()):

@@ -94,14 +94,21 @@ class Transcript:
     def note_generated(self, ids: Tensor, last_positions: Tensor) -> None:
         """Records plain text that follows the known tokens."""
         positions = last_positions + torch.arange(1 - ids.shape[1], 1, device=ids.device)
-        positions = positions.expand_as(ids)
-        self.note(self.length, torch.stack((ids, torch.ones_like(ids), positions, ids, positions), dim=2))
+        self.note_text(self.length, ids, positions, None)
+
+    def note_text(self, start: int, ids: Tensor, positions: Tensor, shown: Tensor | None) -> None:
+        """`note` for tokens that have nothing but an id and a position. `shown` is 0 at padding."""
+        roles = torch.ones_like(ids) if shown is None else shown.to(ids.device) != 0
+        positions = positions.to(ids.device).expand_as(ids)
+        self.note(start, torch.stack((ids, roles, positions, ids, positions), dim=2).long())
 
     def note_handmade(self, start: int) -> None:
         self.handmade_from = start if self.handmade_from is None else min(start, self.handmade_from)
 
     def best_matches(self, rows: Tensor, compared: slice) -> tuple[int, list[int]]:
         """How many first tokens each of `rows` has in common with a recorded row, and which recorded rows."""
+        if not self.length:
+            return 0, [0] * len(rows)
         recorded = self.marks[..., compared]
         lengths = torch.stack([common_lengths(recorded, row) for row in rows])
         return int(lengths.amax(dim=1).min()), lengths.argmax(dim=1).tolist()

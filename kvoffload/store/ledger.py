@@ -81,7 +81,8 @@ class Ledger:
         if not length:
             self._plan((), {}, None)
             for store in self.shares.stores.values():
-                store.tidy()
+                if store.segments:
+                    store.tidy()
 
     def check_fits(
         self,
@@ -245,6 +246,10 @@ class Ledger:
         self._placed = {}
         rows = max(store.batch_size, shares.planned_rows)
         shares.widest_token = max(shares.widest_token, rows * store.row_bytes(store.layout))
+
+    def is_uniform(self, index: int, device: torch.device) -> bool:
+        """Whether all layers so far are of one kind, and the one at `index` was expected on `device`."""
+        return len(self._layouts_seen) == 1 and self.resolver.expected_device(index) == device
 
     def check_first_step(self, store: Holder, num_tokens: int) -> None:
         """Refuses at the first layer of an empty cache what the tiers could not hold."""

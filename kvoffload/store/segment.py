@@ -27,8 +27,6 @@ class Segment:
     on_disk: Written | None = None
     readers: dict[int, int] = field(default_factory=dict)
     """How far each segment on this buffer reads, by its `id`. They all hold this one dict."""
-    by_head: tuple[Tensor, Tensor, Tensor] | None = None
-    """The buffer, its keys and its values as `[rows, kv_heads, capacity, width]`, once decoding has needed them."""
 
     def __post_init__(self) -> None:
         self.readers[id(self)] = self.end
@@ -75,7 +73,7 @@ class Segment:
 
     def move_to(self, buffer: Tensor, tier: Tier, origin: torch.cuda.Event | None) -> None:
         """`buffer` is a copy of the present one, which no view may keep alive."""
-        self.buffer, self.tier, self.origin, self.by_head = buffer, tier, origin, None
+        self.buffer, self.tier, self.origin = buffer, tier, origin
 
     def share(self) -> "Segment":
         self.readers[id(self)] = self.end

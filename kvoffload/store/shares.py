@@ -9,7 +9,7 @@ import torch
 
 from device_maps import placement
 from device_maps.errors import BudgetError
-from device_maps.placement import UNLIMITED
+from device_maps.placement import UNLIMITED, WINDOW_SLACK
 from device_maps.resolver import DeviceResolver
 from device_maps.sizes import format_size
 from kvoffload.records import Layout, Tier
@@ -18,6 +18,8 @@ from kvoffload.store.pool import CPU, Keeper
 from kvoffload.store.segment import Segment
 from kvoffload.store.sizing import Room
 
+# Staging, blocks and exact tokens together leave a layer over a third of its part of a limit.
+_AMPLE = 8
 _USE_DISK = "keep the rest on disk, with a cache's offload_folder or a store's folder"
 
 OtherState = Callable[[], dict[int, dict[torch.device, int]]]
@@ -105,6 +107,10 @@ class Shares:
         self._step = None
         self._limits, self._divisions = {}, {}
 
+    def recount(self) -> None:
+        """For a store that has allocated without asking."""
+        self._step = None
+
     def count_parked(self, in_memory: int, on_disk: int) -> None:
         self.parked_bytes, self.parked_on_disk = in_memory, on_disk
         self.forget()
@@ -185,6 +191,8 @@ class Shares:
         self.forget()
         rows, tokens = spans[-1][1], sum(count for count, _ in spans)
         other = self._other_state(rows)
+        if not (other or other_bytes) and self._is_ample(layouts, rows * (tokens + WINDOW_SLACK)):
+            return 0, {}
         if other_bytes is not None:
             other = {index: {self.resolver.best_guess(index): size} for index, size in other_bytes.items()}
             for device in {device for sizes in other.values() for device in sizes}:
@@ -248,6 +256,12 @@ class Shares:
         self.forget()
         self.limits.forget()
         return BudgetError(message)
+
+    def _is_ample(self, layouts: Mapping[int, Layout], tokens: int) -> bool:
+        """Whether any device alone could hold `tokens` many times over, so that a short call need not divide them."""
+        widest = max(layout.heads * layout.quantized_width * layout.dtype.itemsize for layout in set(layouts.values()))
+        size = _AMPLE * len(self.stores) * tokens * widest
+        return all(size <= self.limit(device) for device in set(map(self.resolver.best_guess, layouts)))
 
     def _catch_up(self, store: Holder) -> None:
         """Brings the totals up to date. A store asks before it allocates, so only the last asker can have grown."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from device_maps import placement
-from device_maps.errors import KVOffloadError, UnsupportedModelError
+from device_maps.errors import KVOffloadError, UnsupportedModelError, other_batch
 from device_maps.placement import UNLIMITED, WINDOW_SLACK
 from device_maps.resolver import META
 from kvoffload.records import Layout, Piece, Tier, allocate_records
@@ -153,25 +153,36 @@ class Store:
         self.extend(pieces[-1].between(kept, position + count))
         return pieces
 
-    def append_directly(self, keys: Tensor, values: Tensor) -> Segment | None:
-        """`append` for one token, if all tokens are in one resident buffer that has room and no other reader."""
-        if len(self.segments) != 1 or self.window is not None or type(self) is not Store:
+    def append_directly(self, keys: Tensor, values: Tensor, lead: "Store") -> Segment | None:
+        """`append`, if all tokens are in one resident buffer that has room and no other reader, or else `None`.
+
+        An empty layer that is like `lead`, the first that this step filled, has an equal share and so an equal buffer.
+        """
+        like = self if self.segments else lead
+        if len(like.segments) != 1 or not (type(self) is type(like) is Store and self.window is like.window is None):
             return None
-        tail, (heads, key_width, value_width, key_dtype, value_dtype, _) = self.segments[0], self.layout
+        tail, (heads, key_width, value_width, key_dtype, value_dtype, _) = like.segments[0], like.layout
         if tail.start or tail.rows or len(tail.readers) > 1 or tail.tier is not Tier.DEVICE:
             return None
-        rows, end = self.batch_size, tail.end
-        given = keys.shape, values.shape, keys.dtype, values.dtype, keys.device
-        if given != ((rows, heads, 1, key_width), (rows, heads, 1, value_width), key_dtype, value_dtype, self.device):
+        buffer, rows, count, end, device = tail.buffer, like.batch_size, keys.shape[2], self.length, keys.device
+        if (keys.shape, values.shape) != ((rows, heads, count, key_width), (rows, heads, count, value_width)):
             return None
-        if end == tail.buffer.shape[0]:
+        if keys.dtype is not key_dtype or values.dtype is not value_dtype or device != like.device:
             return None
-        if tail.by_head is None:
-            with torch.inference_mode(False):  # Views that were made in it could not be written outside it.
-                whole = tail.buffer.permute(1, 2, 0, 3)
-                tail.by_head = whole, *self.layout.halves(whole)
-        torch.cat((keys, values), 3, out=tail.by_head[0].narrow(2, end, 1))
-        tail.end = self.length = end + 1
+        if not 0 < count <= buffer.shape[0] - end or keys.requires_grad or values.requires_grad:
+            return None
+        if like is not self:
+            if end or like.length != count or not self.ledger.is_uniform(self.index, device):
+                return None
+            self.place(like.layout, rows, device)
+            self.ledger.pool.make_room(device, buffer.nbytes)
+            buffer = allocate_records(buffer.shape, buffer.dtype, device)
+            self.segments.append(tail := Segment(buffer, 0, 0))
+            self.ledger.shares.recount()
+        width = key_width + value_width
+        strides = heads * width, width, rows * heads * width, 1
+        torch.cat((keys, values), 3, out=buffer.as_strided((rows, heads, count, width), strides, end * strides[2]))
+        tail.end = self.length = end + count
         return tail
 
     def append_rows(self, keys: Tensor, values: Tensor, rows: slice) -> list[Piece]:
@@ -304,10 +315,7 @@ class Store:
             self.place(layout, batch_size, keys.device)
             self.ledger.check_first_step(self, keys.shape[2])
         elif batch_size != self.batch_size:
-            raise KVOffloadError(
-                f"The cache holds a batch of {self.batch_size} and was given a batch of {batch_size}. Call "
-                "reset() first, or batch_repeat_interleave() or batch_select_indices() to change its rows."
-            )
+            raise other_batch(self.batch_size, batch_size)
         else:
             raise KVOffloadError(
                 f"Layer {self.index} holds {self.layout} on {self.device} and was given {layout} on "

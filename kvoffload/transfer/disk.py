@@ -267,7 +267,7 @@ class DiskMapper:
         assert run.on_disk is not None
         self._reads[slot] = run.on_disk.read_ahead(run.records, target)
 
-    def finish(self, slot: int, run: Piece) -> Tensor:
+    def finish(self, slot: int) -> Tensor:
         return self._reads[slot].result()
 
     def release(self, slot: int) -> None:

@@ -29,12 +29,12 @@ _MAX_SPARE_BYTES = 192 << 20
 def allocate_host(
     shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | None = None, *, may_use_spare: bool = False
 ) -> Tensor:
-    """An empty tensor for copies to and from `device`. It may be dropped while a `copy_async` of it is in flight."""
+    """An empty tensor for copies to and from `device`. Its storage has the attribute `pages`, which is its `Pages`."""
     size = math.prod(shape) * dtype.itemsize
     if not size:
         return torch.empty(shape, dtype=dtype, device="cpu")
     try:
-        pages = _Pages(-1, size) if sys.platform == "win32" else _Pages(-1, size, mmap.MAP_PRIVATE)
+        pages = Pages(-1, size) if sys.platform == "win32" else Pages(-1, size, mmap.MAP_PRIVATE)
     except OSError as error:
         raise BudgetError(
             f"The system refused {format_size(size)} more of host memory. Set budget={{'cpu': ...}} to what it "
@@ -47,31 +47,11 @@ def allocate_host(
     return tensor
 
 
-def is_pinned(tensor: Tensor) -> bool:
-    """Whether `tensor`, which is a view of what `allocate_host` gave, is pinned at present."""
-    return _pages_of(tensor).is_pinned
+class Pages(mmap.mmap):
+    """Anonymous memory that waits for its copies, and is unpinned, before it is unmapped.
 
-
-def copy_async(target: Tensor, source: Tensor, stream: torch.cuda.Stream) -> torch.cuda.Event | None:
-    """Queues a copy between a GPU and pinned memory, and returns its event. With pageable memory it does nothing."""
-    pages = _pages_of(target if target.is_cpu else source)
-    with pages.lock:
-        if not pages.is_pinned:
-            return None
-        try:
-            with torch.cuda.stream(stream):
-                target.copy_(source, non_blocking=True)
-        finally:  # An interrupt must not leave a copy that nothing waits for.
-            done = pages.last_copies[stream] = stream.record_event()
-        return done
-
-
-def _pages_of(tensor: Tensor) -> "_Pages":
-    return vars(tensor.untyped_storage())["pages"]
-
-
-class _Pages(mmap.mmap):
-    """Anonymous memory that waits for its copies, and is unpinned, before it is unmapped."""
+    Whoever queues a copy holds `lock`, and notes the copy's event in `last_copies`.
+    """
 
     is_pinned = False
 
@@ -116,13 +96,13 @@ class _Pinner:
     """Learns how much the system lets this process pin. Under WSL2 that can be as little as 0.5 GiB."""
 
     def __init__(self) -> None:
-        self.postponed: list[_Pages] = []
-        self._pinned: WeakSet[_Pages] = WeakSet()
+        self.postponed: list[Pages] = []
+        self._pinned: WeakSet[Pages] = WeakSet()
         self._limit: int | None = None
         self._has_warned = False
         self._lock = threading.Lock()
 
-    def pin(self, pages: _Pages, address: int, device: torch.device | None, may_use_spare: bool) -> None:
+    def pin(self, pages: Pages, address: int, device: torch.device | None, may_use_spare: bool) -> None:
         with self._lock:
             while self.postponed:
                 self.postponed.pop().unpin()

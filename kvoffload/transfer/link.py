@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvoffload.records import BLOCK_BYTES, Piece, allocate
-from kvoffload.transfer.host_memory import allocate_host, copy_async
+from kvoffload.transfer.host_memory import Pages, allocate_host
 from kvoffload.transfer.read_ahead import NUM_SLOTS, view_slot
 
 _NUM_RELAYS = 2
@@ -44,6 +44,23 @@ def wait_until_written(piece: Piece) -> None:
 def is_capturing(device: torch.device) -> bool:
     """Whether work on `device` is being recorded into a CUDA graph instead of being run."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def copy_async(target: Tensor, source: Tensor, stream: torch.cuda.Stream) -> torch.cuda.Event | None:
+    """Queues a copy between a GPU and pinned memory, and returns its event. With pageable memory it does nothing.
+
+    The host's tensor is from `allocate_host`, and may be dropped while the copy is in flight.
+    """
+    pages: Pages = vars((target if target.is_cpu else source).untyped_storage())["pages"]
+    with pages.lock:
+        if not pages.is_pinned:
+            return None
+        try:
+            with torch.cuda.stream(stream):
+                target.copy_(source, non_blocking=True)
+        finally:  # An interrupt must not leave a copy that nothing waits for.
+            done = pages.last_copies[stream] = stream.record_event()
+        return done
 
 
 class Fetch:
@@ -99,12 +116,10 @@ class Link:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.uploaded_bytes = 0
-        self.downloaded_bytes = 0
         self._uploads = torch.cuda.Stream(device)
         self._downloads = torch.cuda.Stream(device)
         self._slots: list[_Slot] = []
-        self._filled: dict[int, torch.cuda.Event] = {}
+        self._filled: dict[int, tuple[Tensor, torch.cuda.Event]] = {}
         self._relay: _Relay | None = None
 
     @property
@@ -112,7 +127,7 @@ class Link:
         return self._slots[0].memory.nbytes if self._slots else 0
 
     def resize(self, slot_bytes: int) -> None:
-        self._slots, self._relay = [], None
+        self._slots, self._filled, self._relay = [], {}, None
         if not slot_bytes:
             return
         ring = allocate((NUM_SLOTS, slot_bytes), torch.uint8, device=self.device)
@@ -127,13 +142,14 @@ class Link:
         self._uploads.wait_event(free)
         if run.origin is not None:
             self._uploads.wait_event(run.origin)
-        self._filled[slot] = self._copy(view_slot(memory, run), run.records, self._uploads)
-        self.uploaded_bytes += run.records.nbytes
+        copy = (records := view_slot(memory, run)), run.records, self._uploads
+        self._filled[slot] = records, copy_async(*copy) or self._relayed(*copy)
 
-    def finish(self, slot: int, run: Piece) -> Tensor:
+    def finish(self, slot: int) -> Tensor:
         """The uploaded records, for kernels that are queued from now on."""
-        torch.cuda.current_stream(self.device).wait_event(self._filled[slot])
-        return view_slot(self._slots[slot].memory, run)
+        records, arrival = self._filled[slot]
+        torch.cuda.current_stream(self.device).wait_event(arrival)
+        return records
 
     def release(self, slot: int) -> None:
         """Frees the slot once the kernels that are queued so far have read it."""
@@ -147,16 +163,15 @@ class Link:
         source = source.contiguous()
         self._downloads.wait_stream(torch.cuda.current_stream(self.device))
         source.record_stream(self._downloads)
-        self.downloaded_bytes += source.nbytes
-        return self._copy(target, source, self._downloads)
+        return copy_async(target, source, self._downloads) or self._relayed(target, source, self._downloads)
 
     def upload(self, source: Tensor, target: Tensor, origin: torch.cuda.Event | None) -> None:
         """Copies memory from `allocate_host` once `origin` has written it, for kernels that are queued from now on."""
         compute = torch.cuda.current_stream(self.device)
         if origin is not None:
             origin.synchronize()  # Pageable memory is read by the host.
-        self._copy(target, source, compute)
-        self.uploaded_bytes += source.nbytes
+        if copy_async(target, source, compute) is None:
+            self._relayed(target, source, compute)
 
     def wait_for_uploads(self) -> None:
         """Lets the CPU overwrite what the uploads so far were reading."""
@@ -166,10 +181,7 @@ class Link:
         """Makes the host wait for the caller's stream, so that a measurement sees only its own work."""
         torch.cuda.current_stream(self.device).synchronize()
 
-    def _copy(self, target: Tensor, source: Tensor, stream: torch.cuda.Stream) -> torch.cuda.Event:
-        done = copy_async(target, source, stream)
-        if done is None:
-            # With a slot to each buffer, the host stays two runs ahead of the GPU.
-            self._relay = self._relay or _Relay(self.slot_bytes or BLOCK_BYTES, self.device)
-            done = self._relay.copy(target, source, stream)
-        return done
+    def _relayed(self, target: Tensor, source: Tensor, stream: torch.cuda.Stream) -> torch.cuda.Event:
+        # With a slot to each buffer, the host stays two runs ahead of the GPU.
+        self._relay = self._relay or _Relay(self.slot_bytes or BLOCK_BYTES, self.device)
+        return self._relay.copy(target, source, stream)

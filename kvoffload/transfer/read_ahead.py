@@ -23,7 +23,7 @@ class Mover(Protocol):
 
     def resize(self, slot_bytes: int) -> None: ...
     def start(self, slot: int, run: Piece) -> None: ...
-    def finish(self, slot: int, run: Piece) -> Tensor: ...
+    def finish(self, slot: int) -> Tensor: ...
     def release(self, slot: int) -> None: ...
 
 
@@ -77,7 +77,7 @@ class ReadAhead:
     def _staged(self, num_runs: int, wanted: Iterator[Piece]) -> Iterator[Piece]:
         for _ in range(num_runs):
             slot, run = self._started[0]
-            yield Piece(self.mover.finish(slot, run), run.start, run.rows)
+            yield Piece(self.mover.finish(slot), run.start, run.rows)
             self.mover.release(self._started.popleft()[0])
             self._fill(wanted)
 

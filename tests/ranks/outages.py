@@ -22,7 +22,7 @@ import transformers
 
 from kvoffload import KVOffloadError
 from kvoffload.pipeline import lifelines
-from kvoffload.pipeline.channel import Channel, Kind
+from kvoffload.pipeline.channel import Channel, Message
 from tests.models import offloading, prompt, run
 from tests.ranks.hosts import ADDRESSES, CABLE, ip
 from tests.ranks.scenarios import matches, models
@@ -128,9 +128,9 @@ def cut_in_mid_message_and_called_again(folder, whole, model):
     def transfer():
         with channel.open():
             if dist.get_rank() == 0:
-                channel.send(Kind.HIDDEN_STATES, torch.zeros(8 << 20), 1)
+                channel.send(Message.HIDDEN_STATES, torch.zeros(8 << 20), 1)
             else:
-                channel.receive(Kind.HIDDEN_STATES, 0)
+                channel.receive(Message.HIDDEN_STATES, 0)
             channel.least(0)
 
     if dist.get_rank():

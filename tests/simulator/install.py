@@ -18,7 +18,7 @@ from .dispatch import simulating
 # Positions in c10's DeviceType enum.
 CUDA, META = 1, 14
 # What these modules have cached about one machine is wrong for the next.
-REMEMBER_HARDWARE = ("kvoffload.attention.backends", "kvoffload.transfer.host_memory")
+REMEMBER_HARDWARE = ("kvoffload.attention.kernels", "kvoffload.transfer.host_memory")
 
 
 def install(machine, undo):
