@@ -34,7 +34,8 @@ _MIN_TASK_WORK = 1 << 24
 _MAX_TASKS_PER_THREAD = 2
 _MAX_RUN_BYTES = 16384  # of each token for one task, so that the tile in use and the next one stay in L2
 _MAX_PANEL_RUN_BYTES = 8192  # the same bound for one panel of queries, whose tiles are twice as long
-_CACHED_BYTES = 1100 << 10  # the same bound for many queries, which counts their state too
+_CACHED_BYTES = 550 << 10  # the same bound for many queries, which counts their state too
+_MEMORY_BOUND_SLOTS = 24
 _PAGE_BYTES = 4096
 _TILE_TOKENS = 32
 _TOKENS_PER_SLOT = 16  # a task starts and ends with work for each of its queries, which its tokens must outweigh
@@ -180,8 +181,8 @@ def _divide(job: Job, spans: Sequence[Span], num_distinct_rows: int, max_threads
     neighbours = kv_heads * batch if num_distinct_rows == batch else kv_heads
     wanted = max(min(_MAX_RUN_BYTES // spans[0].head_stride, fair_share, neighbours), 1)
     job.tile_tokens, num_records = _shape_tiles(job, spans[0], num_slots, wanted)
-    job.task_heads = min(num_records, kv_heads)
-    job.task_rows = num_records // job.task_heads
+    job.task_heads = -(-kv_heads // -(-kv_heads // num_records))  # In equal parts.
+    job.task_rows = max(num_records // kv_heads, 1)
 
     # More tasks even out padding, unequal spans and busy cores, but each starts with a cold cache.
     tasks_per_thread = min(work // (num_threads * _MIN_TASK_WORK) + len(spans), _MAX_TASKS_PER_THREAD)
@@ -201,12 +202,9 @@ def _shape_tiles(job: Job, span: Span, num_slots: int, num_records: int) -> tupl
         return _TILE_TOKENS // 2 if scattered and num_slots <= BLOCK_QUERIES else _TILE_TOKENS, num_records
     if num_slots <= PANEL_QUERIES:
         num_records = max(min(_MAX_PANEL_RUN_BYTES // record_bytes, num_records), 1)
-        return MAX_TILE_TOKENS if num_records * record_bytes <= _PAGE_BYTES else _TILE_TOKENS, num_records
-
-    def fitting(tokens: int) -> int:
-        cached_bytes = 2 * tokens * record_bytes + num_slots * (job.query_bytes + job.sum_bytes)
-        return max(min(_CACHED_BYTES // cached_bytes, num_records), 1)
-
-    # Long tiles compute faster, but long runs matter more.
-    tokens = max(MAX_TILE_TOKENS, _TILE_TOKENS, key=fitting)
-    return tokens, fitting(tokens)
+        return MAX_TILE_TOKENS if num_records * record_bytes < _PAGE_BYTES else _TILE_TOKENS, num_records
+    # Long tiles compute faster, but long runs matter more for as long as memory is the limit.
+    state_bytes, tokens = num_slots * (job.query_bytes + job.sum_bytes), MAX_TILE_TOKENS
+    if num_slots <= _MEMORY_BOUND_SLOTS and num_records * (2 * tokens * record_bytes + state_bytes) > _CACHED_BYTES:
+        tokens = _TILE_TOKENS
+    return tokens, max(min(_CACHED_BYTES // (2 * tokens * record_bytes + state_bytes), num_records), 1)

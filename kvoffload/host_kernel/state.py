@@ -155,18 +155,29 @@ def gather_queries(operand: int, job: Any, span: Any, task: Task, row: int, stat
 
 
 @inlined
+def _unpadded(job: Any, row: int, start: int, num_tokens: int) -> int:
+    """The bits of a row's tokens from `start` on that are not padding."""
+    stride, bits, done = job.padding_token_stride, 0, 0
+    address = job.padding + row * job.padding_row_stride + start * stride
+    if stride == 1:
+        for word in carray(as_pointer(address), num_tokens // 8, np.int64):
+            # The product gathers the lowest bits of eight bytes in its highest byte.
+            bits |= (word * 0x0102_0408_1020_4080 >> 56 & 0xFF) << done
+            done += 8
+    flags = carray(as_pointer(address), (num_tokens, stride), np.uint8)
+    for token in range(done, num_tokens):
+        bits |= (flags[token, 0] != 0) << token
+    return bits
+
+
+@inlined
 def find_visible(job: Any, state: State, start: int, num_tokens: int) -> bool:
     """Note which of a tile's tokens each slot sees. Returns whether any sees one."""
     seen = present = 0
     for slot in range(len(state.slots)):
         row = state.slots[slot, 0]
         if slot == 0 or row != state.slots[slot - 1, 0]:
-            present = bits_below(num_tokens)
-            if job.padding:
-                address = job.padding + row * job.padding_row_stride + start * job.padding_token_stride
-                flags = carray(as_pointer(address), (num_tokens, job.padding_token_stride), np.uint8)
-                for token in range(num_tokens):
-                    present ^= (flags[token, 0] == 0) << token
+            present = _unpadded(job, row, start, num_tokens) if job.padding else bits_below(num_tokens)
         reach = job.position + state.slots[slot, 1] + 1 - start
         state.visible[slot] = present & bits_below(reach) & ~bits_below(reach - job.window)
         seen |= state.visible[slot]
