@@ -76,10 +76,19 @@ def _depends_on_cache(model, inputs, expected):
     return not damaged or (logits - torch.stack(expected.logits)).abs().max() > 1e-2 * logits.abs().max()
 
 
+def _sharing_a_document(inputs):
+    """Both rows begin with the same 30 tokens, behind different padding."""
+    ids = inputs["input_ids"].clone()
+    ids[1, 7:37] = ids[0, :30]
+    return inputs | {"input_ids": ids}
+
+
 def _path(model, inputs, expected):
     resident = ResidentCache(model)
     assert_same(run(model.generate, inputs, _NEW_TOKENS, cache=resident), expected)
     path, budget = path_of(resident), third_of_kv(resident)
+    for other in (prompt(9), _sharing_a_document(inputs)):
+        assert_same(run(offloading(model), other, 2), run(model.generate, other, 2))
     with Machine(num_gpus=1), torch.no_grad():
         cache = OffloadedCache(model.cuda(), budget=budget)
         size = None if families.why_not_continued(model, has_state=cache.has_state) else 17
