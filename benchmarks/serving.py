@@ -1,5 +1,6 @@
-"""The command as people use it: the server beside `transformers serve`, and `generate` on short and long input."""
+"""The command and the server as people use them, on short and long input, beside the library and stock's server."""
 
+import re
 import socket
 import subprocess
 import sys
@@ -10,13 +11,23 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.timing import Timing, seconds
+import kvoffload
+from benchmarks.timing import Timing, TokenClock, seconds
 from benchmarks.workloads import SMOLLM2, Row, real_text
 
 TOKENS = 7000
 _QUESTIONS = ["What is this text about?", "What does assert do?", "What is a class?", "And a module?", "And a list?"]
+_OPEN_QUESTIONS = ["Summarize this text in detail.", "Explain this text to a beginner, at length."]
+_LONG_TOKENS, _ANSWER_TOKENS = 4000, 48
+# The KV of the long document takes 88 MiB.
+_SETTINGS = {
+    "resident": {},
+    "int8": {"kv_dtype": "int8"},
+    "disk": {"budget": "16MiB"},
+    "disk, always drafting": {"budget": "16MiB", "draft": "on"},
+}
 _OURS = [sys.executable, "-m", "kvoffload"]
 _SERVERS = {
     # Its own entry point first asks PyPI for a newer release.
@@ -59,6 +70,63 @@ def generate_command() -> Iterator[Row]:
             yield {"tokens": tokens, "reading and saving": first, "from the cache file": again}
 
 
+def every_interface() -> Iterator[Row]:
+    """A second question on SmolLM2-135M through each interface: ms to its first token, and ms for each further one"""
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(SMOLLM2), AutoTokenizer.from_pretrained(SMOLLM2)
+    for setting, options in _SETTINGS.items():
+        flags = [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", value)]
+        with tempfile.TemporaryDirectory() as folder, _server([*_OURS, "serve", *flags, "--folder", folder]) as up:
+            _wait_until_up(*up)
+            for tokens in (100, _LONG_TOKENS):
+                document = _document(tokens)
+                ways = {
+                    "library": _by_library(model, tokenizer, document, options),
+                    "command": _by_command(document, flags),
+                    "server": _by_server(up[0], document),
+                }
+                cells = {
+                    f"{way}, {name}": 1e3 * time
+                    for way, times in ways.items()
+                    for name, time in zip(("first", "each"), times, strict=True)
+                }
+                yield {"setting": setting, "tokens": tokens, **cells}
+
+
+def _asking(document: str, question: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": f"{document}\n\n{question}"}]
+
+
+def _by_library(model: Any, tokenizer: Any, document: str, options: dict[str, str]) -> tuple[float, float]:
+    draft, sizes = options.get("draft") == "on" or "auto", {k: v for k, v in options.items() if k != "draft"}
+    with tempfile.TemporaryDirectory() as folder, kvoffload.enable(model, folder=folder, **sizes):
+        for question in _OPEN_QUESTIONS:
+            start, clock = time.perf_counter(), TokenClock()
+            chat = _asking(document, question)
+            inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+            model.generate(**inputs, max_new_tokens=_ANSWER_TOKENS, do_sample=False, streamer=clock, draft=draft)
+    return clock.times[1] - start, clock.per_token
+
+
+def _by_command(document: str, flags: list[str]) -> tuple[float, float]:
+    """As the command itself reports them, and so without its start."""
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "document.txt")).write_text(document, "utf-8")
+        words = [*_OURS, "chat", SMOLLM2, *flags, "--prompt-file", str(path), "--offload-folder", folder]
+        words += ["--max-new-tokens", str(_ANSWER_TOKENS)]
+        report = subprocess.run(words, input="\n".join(_OPEN_QUESTIONS), check=True, capture_output=True, text=True)
+    first, rate = re.findall(r"computed in ([\d.]+) s\..* at ([\d.]+) tokens/s", report.stderr)[-1]
+    return float(first), 1 / float(rate)
+
+
+def _by_server(client: Any, document: str) -> tuple[float, float]:
+    for question in _OPEN_QUESTIONS:
+        start = time.perf_counter()
+        options = {"max_tokens": _ANSWER_TOKENS, "temperature": 0, "stream": True}
+        chunks = client.chat.completions.create(model=SMOLLM2, messages=_asking(document, question), **options)
+        times = [time.perf_counter() for chunk in chunks if chunk.choices[0].delta.content]
+    return times[0] - start, (times[-1] - times[0]) / (len(times) - 1)
+
+
 def _run(words: list[str]) -> float:
     return seconds(lambda: subprocess.run(words, check=True, capture_output=True))
 
@@ -98,4 +166,4 @@ def _turn(client: Any, messages: list[dict[str, str]]) -> tuple[float, str]:
     return texts[0][0] - start, "".join(text for _, text in texts)
 
 
-SUITES = {"serving": later_turns, "command": generate_command}
+SUITES = {"serving": later_turns, "command": generate_command, "interfaces": every_interface}

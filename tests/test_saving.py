@@ -1,6 +1,7 @@
 """Saved caches: they load anywhere, and a bad file or a bad moment loses nothing."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from transformers import AutoModelForCausalLM
 import kvoffload
 from kvoffload import BudgetError, KVOffloadError, OffloadedCache, ResidentCache
 from kvoffload.prefix import files
+from kvoffload.prefix.probe import WITNESS_TOKENS
 from tests.models import (
     AGAIN,
     as_prompt,
@@ -87,17 +89,29 @@ def test_the_safetensors_library_reads_the_file(tmp_path):
     assert (tmp_path / "kv").stat().st_mode & 0o077 == 0
 
 
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("version1-*.safetensors")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("version*.safetensors")), ids=lambda path: path.stem)
 @pytest.mark.parametrize("is_stock", [False, True])
-def test_a_file_of_version_1_opens_whole_and_is_reused(path, is_stock):
-    kind = path.stem.removeprefix("version1-")
+def test_a_file_of_every_version_opens_whole_and_is_reused(path, is_stock):
+    kind = path.stem.partition("-")[2]
     model = AutoModelForCausalLM.from_pretrained(FIXTURES / ("model" if kind in ("exact", "int8") else kind))
     inputs = as_prompt(torch.cat((files.saved_ids(path), torch.tensor([[5, 6]])), dim=1))
     expected, counts = run(model.generate, inputs, 1), count_tokens(model)
     cache = OffloadedCache(model, kv_dtype="int8" if kind == "int8" else None).load(path)
     actual = run(model.generate if is_stock else offloading(model), inputs, 1, cache=cache)
     assert_same(actual, expected, 2e-2 if kind == "int8" else 2e-4)
-    assert counts in ([2], [2 + AGAIN])
+    assert counts in ([2], [2 + AGAIN], [WITNESS_TOKENS, 2])
+
+
+@pytest.mark.parametrize(("kind", "name"), [("exact", "model"), ("hybrid", "hybrid")])
+def test_a_folder_of_version_1_is_reused(kind, name, tmp_path):
+    model, ids = (
+        AutoModelForCausalLM.from_pretrained(FIXTURES / name),
+        files.saved_ids(FIXTURES / f"version2-{kind}.safetensors"),
+    )
+    inputs = as_prompt(torch.cat((ids, torch.tensor([[5, 6]])), dim=1))
+    with kvoffload.PrefixStore(model, folder=shutil.copytree(FIXTURES / "folder1", tmp_path / "kv")) as store:
+        assert_same(run(offloading(model), inputs, 1, cache=store), run(model.generate, inputs, 1))
+        assert store.stats().computed_tokens <= 2 + AGAIN
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "falcon_h1"])

@@ -8,7 +8,8 @@ from torch import nn
 
 from kvoffload.attention.route import Decode
 from kvoffload.generation import hooks
-from kvoffload.hf.cache import BlockCache, Options
+from kvoffload.hf.cache import BlockCache
+from kvoffload.hf.conversion import Options
 from kvoffload.hf.model import ModelView, pretrained_in
 from kvoffload.hf.seq2seq import Seq2SeqCache
 from kvoffload.pipeline.ranks import ranks_of

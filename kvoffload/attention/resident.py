@@ -1,4 +1,4 @@
-"""The commonest step: one query a row, and all of the layer's KV in one buffer on its device.
+"""The commonest step on a GPU: one query a row, and all of the layer's KV in one buffer on its device.
 
 A fast GPU decodes as quickly as the host launches kernels, so this route makes as few calls as it can.
 """

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -12,20 +11,15 @@ from torch import Tensor, nn
 from transformers import Cache
 from transformers.cache_utils import (
     DummyLayer,
-    DynamicCompressedLayer,
-    DynamicLayer,
-    DynamicSlidingWindowLayer,
-    LinearAttentionAndFullAttentionLayer,
-    LinearAttentionAndSlidingWindowAttentionLayer,
 )
 
-from device_maps import compat, footprint
+from device_maps import compat
 from device_maps.errors import KVOffloadError, UnsupportedModelError
 from kvoffload.attention.reader import Reader
-from kvoffload.attention.route import Decode
 from kvoffload.cache.sequence import Sequence
 from kvoffload.cache.step import Kind, PassEnded, Step
-from kvoffload.hf import families, interfaces
+from kvoffload.hf import conversion, interfaces
+from kvoffload.hf.conversion import Options
 from kvoffload.hf.direct import DirectUpdate
 from kvoffload.hf.layer import BlockLayer, CrossLayer, Shared
 from kvoffload.hf.mask import mask_sizes
@@ -39,31 +33,12 @@ from kvoffload.prefix import files
 from kvoffload.prefix.checkpoints import Checkpoints
 from kvoffload.prefix.fingerprint import Context
 from kvoffload.prefix.transcript import Transcript
-from kvoffload.store.fixed import FixedStore
 from kvoffload.store.ledger import Ledger
-from kvoffload.store.limits import Budget
 from kvoffload.store.pool import Pool
-from kvoffload.store.quantized import QuantizedStore
 from kvoffload.store.store import Store
 from kvoffload.transfer.link import is_capturing
 
-# Exact types are replaced: a subclass adds behaviour that we would lose.
-_ATTENTION = (DynamicLayer, DynamicSlidingWindowLayer)
 _PLAIN_STEPS = Step(Kind.DECODE)[:4], Step(Kind.PREFILL)[:4]
-_HYBRID = (LinearAttentionAndFullAttentionLayer, LinearAttentionAndSlidingWindowAttentionLayer)
-
-
-@dataclass(frozen=True)
-class Options:
-    budget: Budget | None = None
-    """`None` keeps everything on the compute devices."""
-    decode: Decode = "auto"
-    int8: bool = False
-    capacity: int | None = None
-    remembers: bool = True
-    """False for a cache that ends with its call, which need not know its tokens."""
-    own_layers: range | None = None
-    """The layers that run on this cache, if not all."""
 
 
 class BlockCache(compat.UsersCache, Cache):
@@ -81,8 +56,7 @@ class BlockCache(compat.UsersCache, Cache):
         # transformers would rebuild these three lists for every mask.
         self._kinds = super().is_sliding, super().is_linear, super().is_dummy
         self._windows = [getattr(layer, "sliding_window", None) for layer in layers]
-        stateless = _ATTENTION + (DynamicCompressedLayer,) * (footprint.index_group_size(view.config) == 1)
-        self.has_state = not all(type(layer) in stateless or isinstance(layer, DummyLayer) for layer in layers)
+        self.has_state = conversion.has_state(layers, view.config)
         """Whether any layer, in any process, keeps more than KV."""
         self._state = state = StockState(view.resolver)
         ledger = Ledger(pool, view.resolver, options.budget, state.bytes_by_layer, view.activation_bytes)
@@ -96,8 +70,8 @@ class BlockCache(compat.UsersCache, Cache):
         self.supplier: Callable[[Tensor, Context, Callable[[int], int]], int] | None = None
         """Fills the empty cache once prefill knows the prompt, as `Shelf.fill` describes."""
         self._shared = Shared(view, self.sequence, self.transcript, Reader(options.decode))
-        self.cross_layers: list[CrossLayer] = []
-        self._replace_layers(state)
+        self.layers = layers = conversion.converted(layers, self._shared, state, options)
+        self.cross_layers = [layer for layer in layers if isinstance(layer, CrossLayer)]
         self._blocks = [layer for layer in layers if isinstance(layer, BlockLayer)]
         if any(self.is_dummy):  # Layers without KV of their own read that of the last layer of their kind.
             for layer in {layer.sliding_window: layer for layer in self._blocks}.values():
@@ -280,9 +254,7 @@ class BlockCache(compat.UsersCache, Cache):
 
     def add_cross_layer(self, index: int) -> CrossLayer:
         """Its KV shares the decoder's budget and tiers."""
-        layer = CrossLayer(Store(index, self.sequence.ledger), self._shared, None)
-        self.sequence.cross_stores.append(layer.store)
-        self.cross_layers.append(layer)
+        self.cross_layers.append(layer := conversion.cross_layer(index, self._shared))
         return layer
 
     @property
@@ -339,36 +311,6 @@ class BlockCache(compat.UsersCache, Cache):
     def saveable(self) -> files.Saveable:
         parts = self.view.model, self.sequence, self.transcript, self.checkpoints
         return files.Saveable(*parts, self._windows, self.options.int8)
-
-    def _replace_layers(self, state: StockState) -> None:
-        sequence, cross = self.sequence, families.cross_attention_layers(self.view.model.config)
-        for index, (layer, window) in enumerate(zip(self.layers, self._windows, strict=True)):
-            if self.options.own_layers is not None and index not in self.options.own_layers:
-                self.layers[index] = RemoteLayer(index, sequence, window)
-            elif index in cross:
-                self.layers[index] = self.add_cross_layer(index)
-            elif type(layer) in _ATTENTION:
-                self.layers[index] = BlockLayer(self._add_store(index, window), self._shared, window)
-            elif type(layer) is DynamicCompressedLayer:
-                self.layers[index] = SparseLayer(self._add_store(index, None), self._shared, state, len(self.layers))
-            elif not isinstance(layer, DummyLayer):
-                if is_hybrid := type(layer) in _HYBRID:
-                    store = self._add_store(index, window)
-                    self.layers[index] = HybridLayer(store, self._shared, window, layer.number_of_states)
-                state.add(index, self.layers[index], is_hybrid=is_hybrid)
-                sequence.state = state
-
-    def _add_store(self, index: int, window: int | None) -> Store:
-        capacity, sequence = self.options.capacity, self.sequence
-        if capacity is not None and (window is None or window >= capacity):
-            store: Store = FixedStore(index, sequence.ledger, capacity)
-        elif self.options.int8 and window is None:
-            store = QuantizedStore(index, sequence.ledger)
-        else:
-            store = Store(index, sequence.ledger, window)
-        sequence.stores.append(store)
-        sequence.lead = sequence.stores[0]
-        return store
 
     def _is_filled_by(self, layer: BlockLayer) -> bool:
         """Whether nothing in the rest of the pass would be stored."""

@@ -26,7 +26,7 @@ _FUSED = ("sdpa", "flash_attention_2", "flash_attention_3", "flash_attention_4")
 _KNOWN = (*_FUSED, "eager", "flex_attention")
 # Tensors that a model passes to every attention function, though none of the known ones scores with them.
 _BYSTANDERS = ("position_ids", "cache_position", "token_type_ids", "mm_token_type_ids", "labels", "s_aux")
-_SHORT_PROMPT = 128
+_SHORT_PROMPTS = range(17, 129)
 _AS_STORED = (Update, DirectUpdate)
 
 
@@ -64,7 +64,7 @@ def _attention(name: str, original: Callable[..., Any], /, *args: Any, **kwargs:
             if end is None:
                 output = update.attend_in_graph(query, scoring)
             # A short prompt has no KV but its own, and on a CPU the model's attention is then the quickest.
-            elif type(update) in _AS_STORED and query.is_cpu and 1 < update.keys.shape[2] == end <= _SHORT_PROMPT:
+            elif type(update) in _AS_STORED and query.is_cpu and update.keys.shape[2] == end in _SHORT_PROMPTS:
                 args = (module, query, update.keys, update.values, *args[4:])
             else:
                 output = update.attend(query, scoring)

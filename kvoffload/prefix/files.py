@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,26 +13,18 @@ from transformers import PreTrainedModel
 
 from device_maps.errors import KVOffloadError
 from kvoffload.cache.sequence import Sequence
+from kvoffload.prefix import saved_layers
 from kvoffload.prefix.checkpoints import Checkpoints
 from kvoffload.prefix.fingerprint import UNREPEATABLE, Context, context_of, weights_digest
-from kvoffload.prefix.probe import on_host
 from kvoffload.prefix.transcript import Mark, MovedPadding, Transcript, Witness
-from kvoffload.records import BLOCK_BYTES, Layout, Piece, runs_of
-from kvoffload.store import tiers
-from kvoffload.store.pool import CPU
-from kvoffload.store.store import Store
 from kvoffload.transfer import tensor_file
-from kvoffload.transfer.link import gather_rows, send
 from kvoffload.transfer.tensor_file import Entry, TensorFile, Tensors
 
 FORMAT = "kvoffload"
 VERSION = 2
 MARKS = ("token_ids", "token_roles", "token_positions", "token_given_ids", "token_last_axis")
-_RECORDS = ("quantized", "records")
 _STATE = re.compile(r"layers\.\d+\.(conv|recurrent)\.\d+")
 _DIGEST_LENGTH = 64
-_Runs = list[tuple[int, list[int]]]
-"""Runs of tokens, each as its end and, for each row, the first row that has the same KV up to there."""
 
 
 class Saveable(NamedTuple):
@@ -64,7 +55,7 @@ def contents(cache: Saveable, digest: str, is_current: bool = True) -> tuple[dic
     for store in sequence.stores + sequence.cross_stores:
         store.catch_up()
         if store.length:
-            entries |= _record_entries(store)
+            entries |= saved_layers.record_entries(store)
             layout = store.layout
             dtypes = [str(dtype).removeprefix("torch.") for dtype in (layout.key_dtype, layout.value_dtype)]
             layouts[store.index] = [store.length, layout.key_width, layout.value_width, *dtypes]
@@ -77,16 +68,11 @@ def contents(cache: Saveable, digest: str, is_current: bool = True) -> tuple[dic
         "layers": json.dumps(layouts),
         "windows": json.dumps(cache.windows),
     }
-    if shared := _shared_start(sequence):
+    if shared := saved_layers.shared_runs(sequence):
         metadata["shared"] = json.dumps(shared)
     _add_transcript(cache, entries, metadata, is_current)
     _add_checkpoints(cache.checkpoints, entries, metadata)
     return entries, metadata
-
-
-def record_names(index: int) -> list[str]:
-    """Of a layer's 8-bit records, and of the exact ones that follow them."""
-    return [f"layers.{index}.{kind}" for kind in _RECORDS]
 
 
 def load(cache: Saveable, path: Path) -> None:
@@ -101,7 +87,7 @@ def load_from(cache: Saveable, file: Tensors, path: Path, digest: str, weights: 
     """Loads a file that has been verified, for weights that have this digest and this `Context.weights`."""
     sequence = cache.sequence
     _check_belongs(cache, file, path, digest)
-    tokens, layers = int(file.metadata["tokens"]), _layers_in(sequence, file)
+    tokens, layers = int(file.metadata["tokens"]), saved_layers.layers_in(sequence, file)
     state = {name: file.describe(name) for name in file if _STATE.fullmatch(name)}
     transcript, batch_size = _read_transcript(file, weights), layers[0].batch_size if layers else 1
     runs = [*json.loads(file.metadata.get("shared", "[]")), (tokens, list(range(batch_size)))]
@@ -109,12 +95,12 @@ def load_from(cache: Saveable, file: Tensors, path: Path, digest: str, weights: 
     try:
         if layers or state:
             with cache.checkpoints.yielding():
-                _check_fits(sequence, runs, layers, state)
+                saved_layers.check_fits(sequence, runs, layers, state)
         sequence.rewind(0)
         try:
             if sequence.state and state:
                 sequence.state.fill({name: file.read(name) for name in state}, tokens)
-            _fill(sequence, file, runs, layers)
+            saved_layers.fill(sequence, file, runs, layers)
             cache.transcript.take(transcript)
             sequence.ledger.expect(0)  # Checkpoints need not leave room for the spare that buffers were sized with.
             _read_checkpoints(cache.checkpoints, file)
@@ -153,29 +139,6 @@ def _opened(path: Path) -> Iterator[TensorFile]:
             yield file
     except OSError as error:
         raise KVOffloadError(f"Cannot load {path}: {error.strerror}.") from error
-
-
-def _record_entries(store: Store) -> Iterator[tuple[str, Entry]]:
-    pieces = store.pieces(store.first)
-    for kind in _RECORDS:
-        if chosen := [piece for piece in pieces if (piece.records.dtype == torch.int8) == (kind == "quantized")]:
-            records = chosen[0].records
-            shape = (chosen[-1].end - chosen[0].start, store.batch_size, *records.shape[2:])
-            yield f"layers.{store.index}.{kind}", Entry(shape, records.dtype, on_host(store, chosen))
-
-
-def _shared_start(sequence: Sequence) -> _Runs:
-    """Where rows share the KV of all full layers. A file has a copy for each row, which loading must not make."""
-    by_layer = [store.pieces() for store in sequence.stores if store.length and store.window is None]
-    ends = sorted({piece.end for pieces in by_layer for piece in pieces if piece.rows})
-    runs: dict[tuple[int, ...], int] = {}
-    paths: list[tuple[int, ...]] = [()] * sequence.batch_size
-    for start, end in pairwise([0, *ends]):
-        maps = {p.rows or range(len(paths)) for pieces in by_layer for p in pieces if p.start < end and p.end > start}
-        paths = [(paths.index(path), *(rows[row] for rows in maps)) for row, path in enumerate(paths)]
-        if len(set(paths)) < len(paths):
-            runs[tuple(map(paths.index, paths))] = end
-    return [(end, list(leaders)) for leaders, end in runs.items()]
 
 
 def _add_transcript(cache: Saveable, entries: dict[str, Entry], metadata: dict[str, str], is_current: bool) -> None:
@@ -249,65 +212,3 @@ def _check_belongs(cache: Saveable, file: Tensors, path: Path, digest: str) -> N
         raise KVOffloadError(f"{path} was saved from another model: its layers have other sliding windows.")
     if not cache.is_int8 and any(name.endswith(".quantized") for name in file):
         raise KVOffloadError(f"{path} holds 8-bit KV. Load it into an OffloadedCache with kv_dtype='int8'.")
-
-
-class _SavedLayer(NamedTuple):
-    store: Store
-    layout: Layout
-    batch_size: int
-    length: int
-    names: list[str]
-
-
-def _layers_in(sequence: Sequence, file: Tensors) -> list[_SavedLayer]:
-    stores = {store.index: store for store in sequence.stores + sequence.cross_stores}
-    layers = []
-    for index, (length, key_width, value_width, *dtypes) in json.loads(file.metadata["layers"]).items():
-        names = [name for name in record_names(index) if name in file]
-        _, batch_size, heads, _ = file.describe(names[0]).shape
-        layout = Layout(heads, key_width, value_width, *(getattr(torch, dtype) for dtype in dtypes))
-        layers.append(_SavedLayer(stores[int(index)], layout, batch_size, length, names))
-    return layers
-
-
-def _check_fits(sequence: Sequence, runs: _Runs, layers: list[_SavedLayer], state: dict[str, Tensor]) -> None:
-    state_bytes: dict[int, int] = {}
-    for name, tensor in state.items():
-        index = int(name.split(".")[1])
-        state_bytes[index] = state_bytes.get(index, 0) + tensor.nbytes
-    starts = [0, *(end for end, _ in runs)]
-    spans = [(end - start, len(set(leaders))) for start, (end, leaders) in zip(starts, runs, strict=False)]
-    layouts = {layer.store.index: layer.layout for layer in layers}
-    sequence.ledger.check_fits(spans, layouts, state_bytes)
-
-
-def _fill(sequence: Sequence, file: Tensors, runs: _Runs, layers: list[_SavedLayer]) -> None:
-    ledger, tokens = sequence.ledger, runs[-1][0]
-    ledger.expect(tokens + min(tokens // 8, 1024))  # Room for a question and its answer.
-    full = [layer for layer in layers if layer.store.window is None and layer.store in sequence.stores]
-    stored: list[int] = []
-    for number, (end, leaders) in enumerate(runs, 1):
-        rows = sorted(set(leaders))
-        if stored:
-            ledger.select_rows([stored[row] for row in rows])
-        stored, is_last = [rows.index(leader) for leader in leaders], number == len(runs)
-        for store, layout, batch_size, length, names in layers if is_last else full:
-            if not store.length:
-                store.place(layout, batch_size if is_last else len(rows), ledger.resolver.best_guess(store.index))
-                store.start_at(length - sum(len(file.describe(name)) for name in names))
-        for layer in layers if is_last else full:
-            _read_records(file, layer, layer.length if is_last else end, None if is_last else tuple(rows))
-    sequence.lead = next((store for store in sequence.stores if store.length), sequence.lead)
-
-
-def _read_records(file: Tensors, layer: _SavedLayer, end: int, rows: tuple[int, ...] | None) -> None:
-    """Extends the layer's store to `end` tokens, with the file's `rows`."""
-    store, position = layer.store, layer.length - sum(len(file.describe(name)) for name in layer.names)
-    for name in layer.names:
-        whole = Piece(file.describe(name), position)
-        if store.device == CPU and rows is None and store.length == position:
-            tiers.adopt(store.ledger, store, file.views(name))
-        for run in runs_of([whole.between(store.length, end)], BLOCK_BYTES):
-            records = gather_rows(Piece(file.read(name, run.start - position, run.end - position), run.start, rows))
-            store.extend(Piece(send(records, store.device), run.start))
-        position = whole.end

@@ -20,6 +20,7 @@ from torch import Tensor
 from device_maps.errors import KVOffloadError
 from kvoffload.prefix import files
 from kvoffload.prefix.index import Starts
+from kvoffload.prefix.saved_layers import record_names
 from kvoffload.records import BLOCK_BYTES, Tier, bytes_of, runs_of
 from kvoffload.store import sizing
 from kvoffload.store.quantized import QuantizedStore
@@ -100,10 +101,10 @@ def split(
     end = min(sequence.length, cache.transcript.length)
     for store in sequence.stores + sequence.cross_stores:
         position, is_int8 = store.first, isinstance(store, QuantizedStore)
-        for name in filter(entries.__contains__, files.record_names(store.index)):
+        for name in filter(entries.__contains__, record_names(store.index)):
             entries[name] = _records(store, position, position := position + entries[name].shape[0], entries[name])
         if store.window is None and store.length == sequence.length and store not in sequence.cross_stores:
-            name = files.record_names(store.index)[not is_int8]  # Exact tokens behind 8-bit ones are not final.
+            name = record_names(store.index)[not is_int8]  # Exact tokens behind 8-bit ones are not final.
             growing[name], end = store, min(end, entries[name].shape[0] if name in entries else 0)
     spans = _kept(spans, end)
     start, new = spans[-1].end if spans else 0, []
