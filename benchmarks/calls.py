@@ -44,7 +44,8 @@ def measure(model: Any, inputs: dict[str, Any], new_tokens: int, repeats: int, *
 def on_smollm2() -> Iterator[Row]:
     """Whole calls on SmolLM2-135M in bf16, ms"""
     model = smollm2()
-    for tokens, batch_size, repeats in [(16, 1, 21), (256, 1, 7), (2000, 1, 3), (7000, 1, 1), (500, 4, 2), (64, 32, 2)]:
+    one_row = [(16, 1, 61), (64, 1, 21), (256, 1, 11), (2000, 1, 3), (7000, 1, 1)]
+    for tokens, batch_size, repeats in [*one_row, (500, 4, 2), (64, 32, 3)]:
         inputs = prompt(model, tokens, batch_size) | {"input_ids": real_text(tokens * batch_size).view(batch_size, -1)}
         yield {"mode": "prefill", **measure(model, inputs, 1, repeats)}
     for tokens, repeats in [(16, 5), (1500, 1)]:

@@ -54,8 +54,8 @@ def on_smollm2() -> Iterator[Row]:
     """Decoding SmolLM2-135M in bf16, ms a token"""
     for tokens, batch_size, repeats in [(16, 1, 21), (64, 1, 21), (500, 1, 9), (2000, 1, 5), (8000, 1, 5)]:
         yield measure(smollm2(), tokens, batch_size, steps=8, repeats=repeats)
-    for tokens, batch_size in [(64, 4), (2000, 4), (64, 32), (500, 32)]:
-        yield measure(smollm2(), tokens, batch_size, steps=4, repeats=3)
+    for tokens, batch_size, repeats in [(64, 4, 15), (2000, 4, 3), (64, 32, 5), (500, 32, 3)]:
+        yield measure(smollm2(), tokens, batch_size, steps=4, repeats=repeats)
 
 
 def by_context() -> Iterator[Row]:

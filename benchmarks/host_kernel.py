@@ -145,14 +145,14 @@ def by_shape() -> Iterator[Row]:
 def large_groups() -> Iterator[Row]:
     """One step of host attention over 256 MiB in bf16, with 7 or 8 query heads on a KV head"""
     for group, width, batch in itertools.product((7, 8), (64, 80, 128, 256), (1, 4)):
-        yield _measure(_grid_case("bfloat16", group, width, batch), repeats=15)
+        yield _measure(_grid_case("bfloat16", group, width, batch), repeats=41)
     # Qwen2.5's 7B, 0.5B and 3B, and an odd shape. The kernel was not tuned on these.
     others = [(7, 128, 4), (7, 64, 2), (8, 128, 2), (8, 96, 3)]
     for (group, width, kv_heads), batch in itertools.product(others, (1, 3)):
-        yield _measure(_grid_case("bfloat16", group, width, batch, kv_heads), repeats=15)
+        yield _measure(_grid_case("bfloat16", group, width, batch, kv_heads), repeats=41)
 
 
-def _measure_rate(layout: Layout, group: int, num_queries: int, repeats: int = 11) -> Row:
+def _measure_rate(layout: Layout, group: int, num_queries: int, repeats: int = 21) -> Row:
     """The last `num_queries` tokens of 256 MiB attend to it, with and without noting each token's importance."""
     tokens, side = 2**28 // (2 * layout.heads * layout.width), 2048
     records = torch.randn(509, 1, layout.heads, layout.width).bfloat16()[torch.arange(tokens) % 509]

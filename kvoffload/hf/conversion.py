@@ -64,9 +64,8 @@ def converted(stock: list[Any], shared: Shared, state: StockState, options: Opti
             layer = SparseLayer(_add_store(sequence, index, None, options), shared, state, len(stock))
         elif not isinstance(layer, DummyLayer):
             if is_hybrid := type(layer) in _HYBRID:
-                layer = HybridLayer(
-                    _add_store(sequence, index, window, options), shared, window, layer.number_of_states
-                )
+                store = _add_store(sequence, index, window, options)
+                layer = HybridLayer(store, shared, window, layer.number_of_states)
             state.add(index, layer, is_hybrid=is_hybrid)
             sequence.state = state
         layers.append(layer)
