@@ -285,7 +285,7 @@ def test_a_mistyped_file_is_said_to_have_no_document(command, name):
     status, out, err = command(name, *WHO, *KEEP, "--quiet")
     assert (status, out) == (0, stock_answers("Who?", document=None))
     assert "kv does not exist, so there is no document" in err
-    assert command(name, *WHO, *KEEP, "--quiet")[2] == ""
+    assert ("there is no document" in command(name, *WHO, *KEEP, "--quiet")[2]) == (name == "generate")
 
 
 def test_a_file_past_the_budget_gets_advice_that_works(command):

@@ -309,3 +309,21 @@ def test_a_model_with_a_cache_can_be_pickled():
     with OffloadedCache(model):
         twin = pickle.loads(pickle.dumps(model))
     assert_same(run(offloading(twin), prompt(20)), run(model.generate, prompt(20)))
+
+
+def test_an_option_in_the_wrong_place_is_told_where_it_goes(tmp_path):
+    model, inputs = tiny_model(), prompt(20)
+    with pytest.raises(ValueError, match=r"`offload_folder` is not an argument of generate.*OffloadedCache"):
+        kvoffload.generate(model, **inputs, offload_folder=tmp_path)
+    with pytest.raises(ValueError, match="Only a PrefixStore has a budget for 'disk'"):
+        OffloadedCache(model, budget={"disk": "1GiB"}, offload_folder=tmp_path)
+    with kvoffload.enable(model), pytest.raises(ValueError, match=r"Under enable\(\)"):
+        model.generate(**inputs, budget="1GiB")
+
+
+def test_stock_beams_on_a_cached_document_need_room_for_it_once():
+    model, document = tiny_model(), prompt(600)
+    inputs, cache = followed_by(document, prompt(5, seed=1)), OffloadedCache(model, budget=1_300_000)
+    kvoffload.generate(model, **document, cache=cache, max_new_tokens=0)
+    assert_same(run(model.generate, inputs, 3, num_beams=4, cache=cache), run(model.generate, inputs, 3, num_beams=4))
+    assert cache.stats().device_bytes["cpu"] <= 1_300_000

@@ -129,14 +129,43 @@ def test_rows_that_shared_their_kv_load_under_the_budget_that_held_them(family, 
     loaded = OffloadedCache(model, budget=budget, kv_dtype=kv_dtype).load(tmp_path / "kv")
     actual = run(offloading(model), longer, 2, cache=loaded)
     assert loaded.stats().reused_tokens >= 1000
+    again = run(model.generate, as_prompt(actual.sequences), 2, cache=loaded)
+    assert loaded.stats().device_bytes["cpu"] <= budget
     assert_same(actual, run(offloading(model), longer, 2, cache=unlimited), 2e-2 if kv_dtype else 2e-4)
     if kv_dtype is None:
         assert_same(actual, run(model.generate, longer, 2))
+        assert_same(again, run(model.generate, as_prompt(actual.sequences), 2))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("gemma3_text", {"layer_types": ["sliding_attention"] * 3 + ["full_attention"]}), ("qwen3_5_text", {})],
+)
+def test_saved_beams_load_or_are_refused_with_nothing_lost(family, changes, tmp_path):
+    model, loaded = tiny_model(family, **changes), []
+    source = OffloadedCache(model)
+    run(offloading(model), prompt(1500, (0, 1)), 3, num_beams=3, cache=source)
+    source.save(tmp_path / "kv")
+    held = source.stats().device_bytes["cpu"] - source.sequence.ledger.shares.parked_bytes
+    for tenths in range(4, 22):
+        target = OffloadedCache(model, budget=held * tenths // 10)
+        model(**prompt(3), cache=target)
+        try:
+            target.load(tmp_path / "kv")
+        except BudgetError:
+            assert target.get_seq_length() == 3
+        else:
+            loaded.append(tenths)
+            assert torch.equal(target.layers[-1].keys, source.layers[-1].keys)
+    assert loaded == list(range(loaded[0], 22))
+    assert 4 < loaded[0] <= 15
 
 
 def test_notes_and_ids_are_read_without_a_model(tmp_path):
     cache = filled(tiny_model())
     cache.crop(-59)
+    with pytest.raises(ValueError, match="notes must be a dict"):
+        cache.save(tmp_path / "kv", notes="Log")
     cache.save(tmp_path / "kv", notes={"title": "Log\n\x1b é"})
     assert files.read_notes(tmp_path / "kv") == {"title": "Log\n\x1b é"}
     assert torch.equal(files.saved_ids(tmp_path / "kv"), prompt(60)["input_ids"][:, :1])

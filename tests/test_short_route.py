@@ -1,7 +1,11 @@
 """Short calls take shortcuts. Each gives what the general route gives, and is taken only where it may be."""
 
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
+from transformers.masking_utils import create_causal_mask
 
 from kvoffload import BudgetError, OffloadedCache, ResidentCache, host_kernel
 from kvoffload.generation import passes
@@ -62,3 +66,22 @@ def test_a_config_that_is_edited_between_two_caches_gives_each_its_own_layers():
         cache = ResidentCache(model)
         model(ids[:, :-1], cache=cache)
         assert_close(model(ids[:, -1:], cache=cache).logits, model(ids).logits[:, -1:])
+
+
+def test_threads_with_their_own_caches_may_share_a_mask():
+    model, document = tiny_model(), prompt(1500)["input_ids"]
+    caches, tokens = [ResidentCache(model) for _ in range(2)], [prompt(1, seed=seed)["input_ids"] for seed in (1, 2)]
+    for cache in caches:
+        model(document, cache=cache)
+    mask = create_causal_mask(model.config, torch.zeros(1, 1, 64), None, caches[0])
+
+    @torch.no_grad()
+    def repeat(cache, token):
+        expected = model(torch.cat((document, token), dim=1), logits_to_keep=1).logits
+        for _ in range(100):
+            assert_close(model(token, attention_mask=mask, cache=cache).logits, expected)
+            cache.crop(-1)
+
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(repeat, caches, tokens))
+    assert copy.deepcopy(mask).end == 1501

@@ -409,3 +409,45 @@ def test_a_hook_that_writes_in_place_in_inference_mode():
     for is_reused in (False, True):
         assert_same(run(offloading(model), LONGER, 2, cache=cache), run(model.generate, LONGER, 2))
         assert bool(cache.stats().reused_tokens) == is_reused
+
+
+@pytest.mark.parametrize("way", ["step", "pass", "generate", "shown_padding"])
+def test_tokens_that_saw_other_earlier_tokens_than_the_prompt_shows_are_not_reused(way):
+    model, (ids, mask) = tiny_model(), prompt(90, (6 if way == "shown_padding" else 0,)).values()
+    cache, end, hiding = ResidentCache(model), 41 if way == "step" else 60, mask.clone()
+    hiding[:, 5:30] = 0
+    positions = (mask.cumsum(dim=1) - 1).clamp_min(0)
+
+    def feed(start, end, mask):
+        shown = None if mask is None else mask[:, :end]
+        model(ids[:, start:end], attention_mask=shown, position_ids=positions[:, start:end], cache=cache)
+
+    feed(0, 39, mask)
+    feed(39, 40, mask)
+    if way == "generate":
+        model.generate(
+            ids[:, 40:end],
+            attention_mask=hiding[:, :end],
+            position_ids=positions[:, :end],
+            cache=cache,
+            max_new_tokens=1,
+        )
+    else:
+        feed(40, end, None if way == "shown_padding" else hiding)
+    feed(end, 80, mask)
+    inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
+    assert_same(run(offloading(model), inputs, 2, cache=cache), run(model.generate, inputs, 2))
+    assert cache.stats().reused_tokens == 40 - AGAIN
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_tokens_that_a_hook_changed_in_a_short_pass_are_not_reused(count):
+    model, inputs = tiny_model(), prompt(90)
+    cache, parts = ResidentCache(model), inputs["input_ids"].split([39, 1, count, 40 - count, 10], dim=1)
+    for number, ids in enumerate(parts[:-1]):
+        with contextlib.ExitStack() as hooks:
+            if number == 2:
+                hooks.enter_context(model.model.layers[1].register_forward_hook(lambda *values: values[2] + 3))
+            model(ids, cache=cache)
+    assert_same(run(offloading(model), inputs, 2, cache=cache), run(model.generate, inputs, 2))
+    assert cache.stats().reused_tokens == 40 - AGAIN

@@ -1,6 +1,7 @@
 """The two public caches."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
@@ -95,4 +96,6 @@ def _given(budget: Budget) -> Budget:
     """Inside, `None` stands for a cache that never offloads."""
     if budget is None:
         raise ValueError("budget must be 'auto', a size or a dict of sizes, not None.")
+    if isinstance(budget, Mapping) and "disk" in budget:
+        raise ValueError("Only a PrefixStore has a budget for 'disk'. A cache takes what it needs in offload_folder.")
     return budget

@@ -24,6 +24,7 @@ from kvoffload.pipeline.ranks import ranks_of
 from kvoffload.store.limits import Budget
 
 _POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[2:-1]
+_OF_A_CACHE = {"decode", "folder", "kv_dtype", "offload_folder"}
 
 
 def generate(
@@ -168,13 +169,21 @@ def _given_cache(cache: Any, past_key_values: Any, budget: Budget) -> BlockCache
             f"`cache` must be a ResidentCache or an OffloadedCache, or a PrefixStore, not a {type(cache).__name__}."
         )
     if cache is not None and budget != "auto":
-        raise ValueError("Pass `cache` or `budget`, not both: a cache has the budget that it was made with.")
+        raise ValueError(
+            "Pass `cache` or `budget`, not both: a cache has the budget that it was made with. Under enable(), pass "
+            "the budget to that."
+        )
     return cache.cache if isinstance(cache, Opening) else cache
 
 
 def _check_arguments(model: PreTrainedModel, arguments: dict[str, Any]) -> None:
     if arguments.get("use_cache") is False or arguments.get("cache_implementation") is not None:
         raise ValueError("kvoffload.generate uses its own cache: leave out use_cache=False and cache_implementation.")
+    for name in _OF_A_CACHE & arguments.keys():
+        raise ValueError(
+            f"`{name}` is not an argument of generate. Pass cache=OffloadedCache(model, budget=..., decode=..., "
+            "offload_folder=..., kv_dtype=...), or a PrefixStore, whose folder is named `folder`."
+        )
     candidates = (arguments.get(name) for name in ("inputs_embeds", "inputs", "input_ids"))
     prompt = next((candidate for candidate in candidates if candidate is not None), None)
     if prompt is not None and not model.config.is_encoder_decoder:

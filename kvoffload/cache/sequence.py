@@ -2,9 +2,10 @@
 
 import enum
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import Protocol
+from itertools import pairwise
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -28,6 +29,8 @@ class Status(enum.Enum):
     CLOSED = "This cache is closed. Make a new one."
 
 
+Runs = list[tuple[int, list[int]]]
+"""Runs of tokens, each as its end and, for each row, the first row that has the same KV up to there."""
 Snapshot = dict[int, dict[str, object]]
 
 
@@ -75,6 +78,8 @@ class Sequence:
         """The first store that a pass fills, whose length is the sequence's. A model may leave some stores empty."""
         self.followers: list[Follower] = []
         self.step: Step | None = None
+        self.prepared: dict[Hashable, Any] = {}
+        """What the layers of the running step have worked out for one another. It ends with the step."""
         self._status = Status.READY
         self._lock = threading.RLock()
         self._kept = 0  # The length that a failed pass goes back to.
@@ -129,7 +134,7 @@ class Sequence:
                 self._undo()
                 raise
         finally:
-            self.step = outer
+            self.step, self.prepared = outer, {}
             self._lock.release()
 
     def is_reserved_here(self) -> bool:
@@ -168,6 +173,21 @@ class Sequence:
     def mark_broken(self) -> None:
         if self._status in (Status.READY, Status.INTERRUPTED):
             self._status = Status.BROKEN
+
+    def shared_runs(self) -> Runs:
+        """The first tokens, for as long as some rows share the KV of all full layers."""
+        by_layer = [store.pieces() for store in self.stores if store.length and store.window is None]
+        ends = sorted({piece.end for pieces in by_layer for piece in pieces if piece.rows})
+        runs: dict[tuple[int, ...], int] = {}
+        paths: list[tuple[int, ...]] = [()] * self.batch_size
+        for start, end in pairwise([0, *ends]):
+            maps = {
+                p.rows or range(len(paths)) for pieces in by_layer for p in pieces if p.start < end and p.end > start
+            }
+            paths = [(paths.index(path), *(rows[row] for rows in maps)) for row, path in enumerate(paths)]
+            if len(set(paths)) < len(paths):
+                runs[tuple(map(paths.index, paths))] = end
+        return [(end, list(leaders)) for leaders, end in runs.items()]
 
     def can_rewind(self, length: int) -> bool:
         if length in (0, self.length):

@@ -172,6 +172,8 @@ class CacheFile:
         # A document that has grown differs from its saved ids in the blank line that was to come before a question.
         self._is_extended = bool(self.ids) and not str(prompts.tokenizer.decode(self.ids[common:])).strip()
         is_start = has_document and common == len(ids)
+        if "prompt" in self._notes and not has_document:
+            text.warn(f"{self.path} holds only an earlier prompt, so there is no document. --prompt-file gives one.")
         if self._is_extended or is_start:
             self._is_outdated = self._overwrite and has_document
             return prompts
@@ -182,7 +184,7 @@ class CacheFile:
             return replace(prompts, document_ids=self.ids)
         self._is_outdated = self._drops_turns = self._overwrite
         if not self._overwrite and "prompt" in self._notes and not has_document and question is not None:
-            text.warn(f"{self.path} holds another prompt, which is not part of this one. {_ADVICE}")
+            text.warn(f"{self.path} holds another prompt, and stays as it is. This one is answered alone.")
         elif not self._overwrite:
             raise ValueError(f"{self.path} holds another document or prompt. {_ADVICE}")
         return prompts

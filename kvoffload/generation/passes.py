@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from device_maps.errors import other_batch
 from kvoffload.cache.step import FEW_TOKENS, Kind, Step
@@ -17,7 +18,7 @@ from kvoffload.generation.prompt import Prompt
 from kvoffload.generation.scoring import Replay
 from kvoffload.hf.cache import BlockCache, own_cache
 from kvoffload.hf.model import parameter_names
-from kvoffload.prefix.transcript import Transcript
+from kvoffload.prefix.transcript import Transcript, num_shown, text_marks
 from kvoffload.transfer.link import is_capturing
 
 _OF_PLAIN_TEXT = frozenset(("input_ids", "position_ids", "attention_mask"))
@@ -93,7 +94,8 @@ def forward_decoder(decoder: nn.Module, forward: Callable[..., Any], /, *args: A
     if opening is not None:
         return Prefill(opening, forward, Prompt(arguments, opening.start, step.ids)).run()
     start, transcript = sequence.length, cache.transcript
-    if start > transcript.length or _note_plain_token(transcript, arguments, start):
+    is_unhooked = transcript.unhooked_at == RemovableHandle.next_id
+    if start > transcript.length or (is_unhooked and _note_plain_token(transcript, arguments, start)):
         return forward(**arguments)
     return reuse.run_noted(cache, forward, Prompt(arguments, start, step.ids))
 
@@ -117,7 +119,8 @@ def _note_plain_token(transcript: Transcript, arguments: dict[str, Any], start: 
         positions = torch.full_like(ids, start)
     elif positions.shape[1:] != (1,):
         return False
-    transcript.note_text(start, ids, positions, None if mask is None else mask[:, start:])
+    roles = torch.ones_like(ids) if mask is None else mask[:, start:] != 0
+    transcript.note(start, text_marks(ids, positions, roles), num_shown(mask, start, ids))
     return True
 
 

@@ -26,7 +26,7 @@ from kvoffload.hf import families
 from kvoffload.pipeline.ranks import ranks_of
 from kvoffload.prefix import checkpoints, probe
 from kvoffload.prefix.interventions import watching_hooks
-from kvoffload.prefix.transcript import SAME_KV, Mark, MovedPadding, common_lengths
+from kvoffload.prefix.transcript import SAME_KV, Mark, MovedPadding, common_lengths, num_shown
 
 _logger = logging.getLogger("kvoffload")
 # The most new tokens to set room aside for: answers often end long before `max_new_tokens`.
@@ -73,12 +73,13 @@ class Prefill:
         finder = Reuse(cache, self._forward, prompt, self._rope) if cache.options.remembers else None
         prefix, had_tokens = self._prefix(finder), self._sequence.length > 0
         try:
-            self._check_room()
+            self._check_room(prefix)
             self._opening.is_pending = False
             try:
                 return self._feed(prefix, size, finder)
             except _Stale:
-                return self._feed(reuse.lost(prefix.length), size, finder)
+                self._check_room(nothing := reuse.lost(prefix.length))
+                return self._feed(nothing, size, finder)
         finally:
             if had_tokens and not self._request.is_managed:  # Stock `generate` has no end at which to do this.
                 self._sequence.ledger.expect(0)
@@ -189,7 +190,7 @@ class Prefill:
         prefix = finder.find(self._marks, most, self._uncuttable, can_cut=not self._obstacle)
         return prefix._replace(parting=max(prefix.parting, self._ranks.least(parting))) if supplier else prefix
 
-    def _check_room(self) -> None:
+    def _check_room(self, prefix: Prefix) -> None:
         prompt, request, sequence = self._prompt, self._request, self._sequence
         # Stock `generate` is often given a `max_new_tokens` that no answer will reach.
         at_most = max(prompt.end, self._opening.prompt_end + request.new_tokens - 1 if request.is_managed else 0)
@@ -198,11 +199,22 @@ class Prefill:
             sequence.ledger.expect(min(at_most, prompt.end + _EXPECTED_ANSWER))
         elif not sequence.length:  # There is nothing to lose, and the layers check each pass.
             return
-        ends = [(prompt.start, max(1, sequence.batch_size))] if prompt.start else []
-        ends += [(phase.end, len(phase.rows)) for phase in self._phases[:-1]] + [(at_most, prompt.batch_size)]
+        ends = self._kept_rows(prefix) if prefix.length and prompt.batch_size > 1 else []
+        ends += [(phase.end, len(phase.rows)) for phase in self._phases[:-1] if phase.end > prefix.length]
+        ends.append((at_most, prompt.batch_size))
         starts = [0, *(end for end, _ in ends)]
         with self._cache.checkpoints.yielding():
             sequence.ledger.check_fits([(end - start, rows) for start, (end, rows) in zip(starts, ends, strict=False)])
+
+    def _kept_rows(self, prefix: Prefix) -> list[tuple[int, int]]:
+        """Runs of the reused tokens, each as its end and the rows that are stored for it."""
+        phase = next((phase for phase in self._phases if phase.end > prefix.length), self._phases[-1])
+        sources = {prefix.sources[row] for row in phase.rows}
+        runs = [
+            (min(end, prefix.length), len({leaders[row] for row in sources}))
+            for end, leaders in self._sequence.shared_runs()
+        ]
+        return [*runs, (prefix.length, len(sources))]
 
     def _feed(self, prefix: Prefix, size: int, finder: Reuse | None) -> Any:
         prompt, cache, sequence = self._prompt, self._cache, self._sequence
@@ -234,7 +246,9 @@ class Prefill:
                         cache.checkpoints.take(is_passing=stored not in (prefix.length, *stops))
                 sources = [rows.index(leader) for leader in chunk.phase.leaders]
                 if finder is not None and marks is not None and stored <= cache.transcript.length:
-                    cache.transcript.note(stored, marks[rows, stored - prompt.start : chunk.end - prompt.start])
+                    own = marks[rows, stored - prompt.start : chunk.end - prompt.start]
+                    seen = num_shown(prompt.padding, stored, marks).cpu()[rows] if prompt.start else None
+                    cache.transcript.note(stored, own, seen)
                     cache.transcript.context = cache.transcript.context or finder.context
                 with watching_hooks(modules) as hooks:
                     output = self._run_chunk(chunk, stored - chunk.start, span)

@@ -92,6 +92,8 @@ class BlockCache(compat.UsersCache, Cache):
 
     def save(self, path: str | os.PathLike[str], *, notes: Mapping[str, str] | None = None) -> None:
         """Writes the cache to a safetensors file, which replaces `path` only once it is complete."""
+        if not isinstance(notes, Mapping | None):
+            raise ValueError(f"notes must be a dict of strings, not a {type(notes).__name__}.")
         with self.idle():
             files.save(self.saveable(), Path(path).expanduser(), notes or {})
 

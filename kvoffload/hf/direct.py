@@ -53,8 +53,13 @@ class DirectUpdate(Update):
 
     def _by_host_kernel(self, query: Tensor, mask: DeferredMask, scale: float) -> Tensor | None:
         buffer, layout = self.segment.buffer, self.layer.store.layout
-        kind = query.shape, query.stride(), query.dtype, buffer.shape, layout, scale
-        if kind != mask.host_call[0]:  # The layers of a step are mostly alike, and then share one call.
+        # The layers of a step are mostly alike, and then share one call.
+        prepared, kind = (
+            self.layer.sequence.prepared,
+            (query.shape, query.stride(), query.dtype, buffer.shape, layout, scale),
+        )
+        call, for_mask = prepared.get(kind, (None, None))
+        if for_mask is not mask:
             is_plain = query.dtype == layout.dtype and query.dtype in host_kernel.FLOATS and query.stride(3) == 1
             is_few = query.shape[1] * query.shape[2] <= host_kernel.MAX_SLOTS * layout.heads
             is_faster = suits_host_kernel(self.layer.store, query.shape[2], decodes=False)
@@ -63,8 +68,8 @@ class DirectUpdate(Update):
             padding = None if mask.padding is None else mask.padding.cpu().expand(len(query), -1)
             position, pieces = self.end - query.shape[2], [Piece(buffer, 0)]  # It reads no slot behind the last query.
             call = host_kernel.Call(query, pieces, layout, scale, position, layout.value_dtype, padding=padding)
-            mask.host_call = kind, call
-        return mask.host_call[1].run(query, (buffer.data_ptr(),))
+            prepared[kind] = call, mask
+        return call.run(query, (buffer.data_ptr(),))
 
     def _by_torch(self, query: Tensor, mask: DeferredMask, scale: float) -> Tensor | None:
         if torch.is_autocast_enabled("cuda"):

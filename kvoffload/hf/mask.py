@@ -69,8 +69,6 @@ class DeferredMask(Deferred):
         """The length after the step and its number of queries, if each sees all earlier tokens but padding."""
         if plain and self.window is None and isinstance(arguments["kv_length"], KVLength):
             self.causal_step = self.end, self.num_queries
-        self.host_call: tuple[object, Any] = None, None
-        """The host kernel's last call under this mask, after the shapes that it is for."""
         self.built: dict[bool, Any] = {}
         self.moved: dict[torch.device, DeferredMask] = {}
 

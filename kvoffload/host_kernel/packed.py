@@ -7,6 +7,8 @@ values `[strip, word of tokens, column]`.
 
 from typing import Any
 
+import numpy as np
+
 from kvoffload.host_kernel import vectors as v
 from kvoffload.host_kernel import words as w
 from kvoffload.host_kernel.codegen import LANES, inlined
@@ -48,6 +50,8 @@ from kvoffload.host_kernel.tile import (
 
 _STRIP_BYTES = 2 * VECTOR_BYTES
 _STRIP_SCORE_VECTORS = STRIP // STEP
+# With fp32 records the rounding of a long sum is all the error there is, so a score is summed in parts.
+_SUMMED_RUNS = 8
 
 
 @inlined
@@ -111,20 +115,34 @@ def _pack_values(element: int, operand: int, job: Any, tile: Tile, values: int, 
 
 
 @inlined
+def _multiply(element: int, operand: int, strip: int, queries: int, first: int, end: int, ahead: Lookahead) -> Any:
+    """The products of a strip of keys with `ROWS` queries over some runs of their words, and the lookahead."""
+    products = v.fill(0.0, LANES)
+    for run in range(first, end):
+        rows = v.spaced(queries + run * PANEL_QUERIES * RUN_BYTES, RUN_BYTES, ROWS)
+        words = v.spaced(strip + run * RUN_WORDS * _STRIP_BYTES, VECTOR_BYTES, 2)
+        for word in range(RUN_WORDS):
+            ahead = advance(element, ahead)
+            loaded = v.load(FLOAT32, words, word * STRIP, LANES)
+            products = v.add_outer(operand, products, v.broadcast(rows, 4 * word), loaded)
+    return products, ahead
+
+
+@inlined
 def _score(
     element: int, operand: int, job: Any, tile: Tile, keys: int, queries: int, scores: int, ahead: Lookahead
 ) -> Lookahead:
     """Write the scores of `ROWS` queries."""
     blocks, scale = v.spaced(scores, SCORES_BYTES, ROW_BLOCKS), v.fill(job.scale, LANES)
+    num_runs = ceil_div(job.key_width, RUN_WORDS * per_word(operand))
     for token in range(0, tile.num_tokens, STRIP):
-        strip, products = keys + token * job.query_bytes, v.fill(0.0, LANES)
-        for run in range(ceil_div(job.key_width, RUN_WORDS * per_word(operand))):
-            rows = v.spaced(queries + run * PANEL_QUERIES * RUN_BYTES, RUN_BYTES, ROWS)
-            words = v.spaced(strip + run * RUN_WORDS * _STRIP_BYTES, VECTOR_BYTES, 2)
-            for word in range(RUN_WORDS):
-                ahead = advance(element, ahead)
-                loaded = v.load(FLOAT32, words, word * STRIP, LANES)
-                products = v.add_outer(operand, products, v.broadcast(rows, 4 * word), loaded)
+        strip, done = keys + token * job.query_bytes, np.int64(0)
+        end = min(_SUMMED_RUNS, num_runs) if element == FLOAT32 else num_runs
+        products, ahead = _multiply(element, operand, strip, queries, done, end, ahead)
+        while element == FLOAT32 and end < num_runs:
+            done, end = end, min(end + _SUMMED_RUNS, num_runs)
+            more, ahead = _multiply(element, operand, strip, queries, done, end, ahead)
+            products = products + more
         targets = v.grid(blocks, token * TOKEN_SCORE_BYTES, VECTOR_BYTES, _STRIP_SCORE_VECTORS)
         v.store(targets, w.as_scores(products * scale))
     return ahead

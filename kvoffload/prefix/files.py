@@ -68,7 +68,7 @@ def contents(cache: Saveable, digest: str, is_current: bool = True) -> tuple[dic
         "layers": json.dumps(layouts),
         "windows": json.dumps(cache.windows),
     }
-    if shared := saved_layers.shared_runs(sequence):
+    if shared := sequence.shared_runs():  # The file has a copy for each row, which loading must not make.
         metadata["shared"] = json.dumps(shared)
     _add_transcript(cache, entries, metadata, is_current)
     _add_checkpoints(cache.checkpoints, entries, metadata)

@@ -49,16 +49,11 @@ class _Watched:
 def watching_hooks(modules: Iterable[nn.Module]) -> Iterator[set[str]]:
     """Collects a digest of each hook of `modules` that changes something in this thread. Any process gets the same."""
     found, thread, entries = set[str](), threading.get_ident(), []
-    hooked = [(place, pair) for place, pair in enumerate(map(compat.forward_hooks, modules)) if pair[0] or pair[1]]
-    tables = [(place, table) for place, pair in hooked for table in pair]
     with _LOCK:
-        for place, table in tables:
-            for key, hook in list(table.items()):
-                if str(getattr(hook, "__module__", "")).startswith(_LIBRARIES) and not isinstance(hook, _Watched):
-                    continue
-                table[key] = watched = hook if isinstance(hook, _Watched) else _Watched(hook, place)
-                watched.watchers[thread] = found
-                entries.append((table, key, watched))
+        for place, table, key, hook in _users_hooks(modules):
+            table[key] = watched = hook if isinstance(hook, _Watched) else _Watched(hook, place)
+            watched.watchers[thread] = found
+            entries.append((table, key, watched))
     try:
         yield found
     finally:
@@ -67,6 +62,19 @@ def watching_hooks(modules: Iterable[nn.Module]) -> Iterator[set[str]]:
                 watched.watchers.pop(thread, None)
                 if not watched.watchers and table.get(key) is watched:
                     table[key] = watched.hook
+
+
+def has_users_hooks(modules: Iterable[nn.Module]) -> bool:
+    return any(_users_hooks(modules))
+
+
+def _users_hooks(modules: Iterable[nn.Module]) -> Iterator[tuple[int, dict[int, Any], int, Any]]:
+    """Each with its module's place, the table that holds it, and its key there."""
+    for place, tables in enumerate(map(compat.forward_hooks, modules)):
+        for table in filter(None, tables):
+            for key, hook in list(table.items()):
+                if isinstance(hook, _Watched) or not str(getattr(hook, "__module__", "")).startswith(_LIBRARIES):
+                    yield place, table, key, hook
 
 
 def _writes(tensors: list[Tensor]) -> list[int]:

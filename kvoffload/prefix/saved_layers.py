@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvoffload.cache.sequence import Sequence
+from kvoffload.cache.sequence import Runs, Sequence
 from kvoffload.prefix.probe import on_host
 from kvoffload.records import BLOCK_BYTES, Layout, Piece, runs_of
 from kvoffload.store import tiers
@@ -18,8 +18,6 @@ from kvoffload.transfer.link import gather_rows, send
 from kvoffload.transfer.tensor_file import Entry, Tensors
 
 _RECORDS = ("quantized", "records")
-Runs = list[tuple[int, list[int]]]
-"""Runs of tokens, each as its end and, for each row, the first row that has the same KV up to there."""
 
 
 def record_names(index: int) -> list[str]:
@@ -34,20 +32,6 @@ def record_entries(store: Store) -> Iterator[tuple[str, Entry]]:
             records = chosen[0].records
             shape = (chosen[-1].end - chosen[0].start, store.batch_size, *records.shape[2:])
             yield f"layers.{store.index}.{kind}", Entry(shape, records.dtype, on_host(store, chosen))
-
-
-def shared_runs(sequence: Sequence) -> Runs:
-    """Where rows share the KV of all full layers. A file has a copy for each row, which loading must not make."""
-    by_layer = [store.pieces() for store in sequence.stores if store.length and store.window is None]
-    ends = sorted({piece.end for pieces in by_layer for piece in pieces if piece.rows})
-    runs: dict[tuple[int, ...], int] = {}
-    paths: list[tuple[int, ...]] = [()] * sequence.batch_size
-    for start, end in pairwise([0, *ends]):
-        maps = {p.rows or range(len(paths)) for pieces in by_layer for p in pieces if p.start < end and p.end > start}
-        paths = [(paths.index(path), *(rows[row] for rows in maps)) for row, path in enumerate(paths)]
-        if len(set(paths)) < len(paths):
-            runs[tuple(map(paths.index, paths))] = end
-    return [(end, list(leaders)) for leaders, end in runs.items()]
 
 
 class SavedLayer(NamedTuple):
@@ -75,7 +59,8 @@ def check_fits(sequence: Sequence, runs: Runs, layers: list[SavedLayer], state: 
         index = int(name.split(".")[1])
         state_bytes[index] = state_bytes.get(index, 0) + tensor.nbytes
     starts = [0, *(end for end, _ in runs)]
-    spans = [(end - start, len(set(leaders))) for start, (end, leaders) in zip(starts, runs, strict=False)]
+    # Rows that are shared to their end must have room to part.
+    spans = [(max(end - start, 1), len(set(leaders))) for start, (end, leaders) in zip(starts, runs, strict=False)]
     layouts = {layer.store.index: layer.layout for layer in layers}
     sequence.ledger.check_fits(spans, layouts, state_bytes)
 
@@ -84,24 +69,28 @@ def fill(sequence: Sequence, file: Tensors, runs: Runs, layers: list[SavedLayer]
     ledger, tokens = sequence.ledger, runs[-1][0]
     ledger.expect(tokens + min(tokens // 8, 1024))  # Room for a question and its answer.
     full = [layer for layer in layers if layer.store.window is None and layer.store in sequence.stores]
-    stored: list[int] = []
-    for number, (end, leaders) in enumerate(runs, 1):
-        rows = sorted(set(leaders))
-        if stored:
-            ledger.select_rows([stored[row] for row in rows])
-        stored, is_last = [rows.index(leader) for leader in leaders], number == len(runs)
-        for store, layout, batch_size, length, names in layers if is_last else full:
-            if not store.length:
-                store.place(layout, batch_size if is_last else len(rows), ledger.resolver.best_guess(store.index))
-                store.start_at(length - sum(len(file.describe(name)) for name in names))
-        for layer in layers if is_last else full:
-            _read_records(file, layer, layer.length if is_last else end, None if is_last else tuple(rows))
+    for layer in layers:  # All at once, since a layer that has no place yet is given as large a share as any.
+        rows = len(set(runs[0][1])) if layer in full and len(runs) > 1 else layer.batch_size
+        layer.store.place(layer.layout, rows, ledger.resolver.best_guess(layer.store.index))
+    ledger.shares.state_rows = len(runs[-1][1])  # The state is loaded already.
+    try:
+        for (end, leaders), (_, later) in pairwise(runs):
+            stored = sorted(set(leaders))
+            for layer in full:
+                _read_records(file, layer, end, tuple(stored))
+            ledger.select_rows([stored.index(leaders[row]) for row in sorted(set(later))])
+        for layer in layers:
+            _read_records(file, layer, layer.length, None)
+    finally:
+        ledger.shares.state_rows = 0
     sequence.lead = next((store for store in sequence.stores if store.length), sequence.lead)
 
 
 def _read_records(file: Tensors, layer: SavedLayer, end: int, rows: tuple[int, ...] | None) -> None:
     """Extends the layer's store to `end` tokens, with the file's `rows`."""
     store, position = layer.store, layer.length - sum(len(file.describe(name)) for name in layer.names)
+    if not store.length:
+        store.start_at(position)
     for name in layer.names:
         whole = Piece(file.describe(name), position)
         if store.device == CPU and rows is None and store.length == position:

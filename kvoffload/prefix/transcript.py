@@ -32,6 +32,11 @@ SAME_KV = slice(Mark.CONTENT, Mark.POSITION + 1)
 """The marks that must be equal, in a token and all before it, for its KV to be."""
 
 
+_NO_MARKS = torch.empty((1, 0, len(Mark)), dtype=torch.long, device="cpu")
+# Added to the content of a token that no prompt should match.
+_SPOILED = 1 << 62
+
+
 class Witness(NamedTuple):
     """The first few tokens of a row as the decoder got them, and what each layer made of them."""
 
@@ -66,41 +71,50 @@ class Transcript:
         """The digests of the hooks that changed something while the KV was computed."""
         self.moved: MovedPadding | None = None
         self._num_rows = 0
-        self._parts: list[Tensor | Fetch] = []
+        self._marks = _NO_MARKS
+        self._pending: list[tuple[int, Fetch | list[Tensor]]] = []
+        """What was noted since `collect`: each start, with its marks and any `num_seen`."""
+        self.unhooked_at = -1
+        """How many hooks torch had ever made when the model was last seen to have none of the user's."""
 
     @property
     def marks(self) -> Tensor:
         """On the CPU. It is never changed in place, so forks share it."""
         self.collect()
-        return self._parts[0] if self._parts else torch.empty((1, 0, len(Mark)), dtype=torch.long, device="cpu")  # type: ignore[return-value]
+        return self._marks
 
     def collect(self) -> None:
         """Waits for the marks that are on their way from a GPU, and joins all parts."""
-        if len(self._parts) > 1 or (self._parts and isinstance(self._parts[0], Fetch)):
-            parts = [part.result()[0] if isinstance(part, Fetch) else part for part in self._parts]
-            self._parts = [torch.cat(parts, dim=1)]
+        if not self._pending:
+            return
+        parts = [(start, part.result() if isinstance(part, Fetch) else part) for start, part in self._pending]
+        marks = torch.cat([self._marks] * bool(self._marks.shape[1]) + [part[0] for _, part in parts], dim=1)
+        if counted := [(start, part[1]) for start, part in parts if len(part) > 1]:
+            starts = torch.tensor([start for start, _ in counted], device="cpu")
+            expected = (marks[..., Mark.ROLE] % 2).cumsum(dim=1)[:, starts - 1]
+            marks[:, starts, Mark.CONTENT] += _SPOILED * (torch.stack([seen for _, seen in counted], dim=1) != expected)
+        self._marks, self._pending = marks, []
 
-    def note(self, start: int, marks: Tensor) -> None:
-        """Records the tokens from `start` on, unless some before them are unknown."""
+    def note(self, start: int, marks: Tensor, num_seen: Tensor | None = None) -> None:
+        """Records the tokens from `start` on, unless some before them are unknown.
+
+        `num_seen` counts, for each row, the earlier tokens that the mask showed. If it hid any that were recorded as
+        text, or showed padding, the new KV is not that of any prompt.
+        """
         if start < self.length:
             self.truncate(start)
         if start == self.length and (not start or len(marks) == self._num_rows):
             self._num_rows = len(marks)
-            if len(self._parts) >= _MAX_PARTS:
+            if len(self._pending) >= _MAX_PARTS:
                 self.collect()
-            self._parts.append(Fetch(marks) if marks.is_cuda else marks.cpu())
+            part = [marks] if num_seen is None or not start else [marks, num_seen.to(marks.device)]
+            self._pending.append((start, Fetch(*part) if marks.is_cuda else list(map(Tensor.cpu, part))))
             self.length += marks.shape[1]
 
     def note_generated(self, ids: Tensor, last_positions: Tensor) -> None:
         """Records plain text that follows the known tokens."""
         positions = last_positions + torch.arange(1 - ids.shape[1], 1, device=ids.device)
-        self.note_text(self.length, ids, positions, None)
-
-    def note_text(self, start: int, ids: Tensor, positions: Tensor, shown: Tensor | None) -> None:
-        """`note` for tokens that have nothing but an id and a position. `shown` is 0 at padding."""
-        roles = torch.ones_like(ids) if shown is None else shown.to(ids.device) != 0
-        positions = positions.to(ids.device).expand_as(ids)
-        self.note(start, torch.stack((ids, roles, positions, ids, positions), dim=2).long())
+        self.note(self.length, text_marks(ids, positions, torch.ones_like(ids)))
 
     def note_handmade(self, start: int) -> None:
         self.handmade_from = start if self.handmade_from is None else min(start, self.handmade_from)
@@ -114,14 +128,14 @@ class Transcript:
         return int(lengths.amax(dim=1).min()), lengths.argmax(dim=1).tolist()
 
     def take(self, source: "Transcript") -> None:
-        self._parts = [source.marks] if source.length else []
+        self._marks, self._pending = source.marks, []
         self.length, self.context, self.witness = source.length, source.context, source.witness
         self.handmade_from, self._num_rows = source.handmade_from, source._num_rows
         self.hooks, self.moved = source.hooks, source.moved
 
     def truncate(self, length: int) -> None:
         if length < self.length:
-            self._parts, self.length = [self.marks[:, :length]] if length else [], length
+            self._marks, self._pending, self.length = self.marks[:, :length] if length else _NO_MARKS, [], length
         if not length:
             self.context, self.hooks = None, frozenset()
         if self.moved is not None and length < self.moved.end:
@@ -133,7 +147,18 @@ class Transcript:
 
     def select_rows(self, indices: list[int]) -> None:
         if self.length:
-            self._parts, self._num_rows = [self.marks[indices]], len(indices)
+            self._marks, self._num_rows = self.marks[indices], len(indices)
+
+
+def text_marks(ids: Tensor, positions: Tensor, roles: Tensor) -> Tensor:
+    """Of tokens that have nothing but an id and a position."""
+    positions = positions.to(ids.device).expand_as(ids)
+    return torch.stack((ids, roles.to(ids.device), positions, ids, positions), dim=2).long()
+
+
+def num_shown(mask: Tensor | None, end: int, like: Tensor) -> Tensor:
+    """For each row of `like`, how many of the first `end` tokens `mask` shows."""
+    return like.new_full(like.shape[:1], end, dtype=torch.long) if mask is None else mask[:, :end].count_nonzero(dim=1)
 
 
 def common_lengths(rows: Tensor, row: Tensor) -> Tensor:

@@ -166,12 +166,13 @@ class Ledger:
             return
         # Shared segments are never written over, so these copies of the stores' fields stay true.
         before = [vars(store) | {"segments": [segment.share() for segment in store.segments]} for store in stores]
-        self.shares.state_rows = stores[0].batch_size
+        old_rows, state_rows = stores[0].batch_size, self.shares.state_rows
+        self.shares.state_rows = state_rows or old_rows
         self.shares.forget()
         try:
             for store in stores:
                 store.select_rows(indices)
-            if len(indices) > self.shares.state_rows:
+            if len(indices) > old_rows:
                 self._measure_tokens()
                 for store in stores:
                     room = store.fit_share(spare_block=False)
@@ -186,7 +187,7 @@ class Ledger:
             for store in stores:
                 store.tidy()
         finally:
-            self.shares.state_rows = 0
+            self.shares.state_rows = state_rows
             self._measure_tokens()
 
     def rebalance(self) -> None:
