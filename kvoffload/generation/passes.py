@@ -18,6 +18,7 @@ from kvoffload.generation.prompt import Prompt
 from kvoffload.generation.scoring import Replay
 from kvoffload.hf.cache import BlockCache, own_cache
 from kvoffload.hf.model import parameter_names
+from kvoffload.prefix.interventions import UNHOOKED_AT
 from kvoffload.prefix.transcript import Transcript, num_shown, text_marks
 from kvoffload.transfer.link import is_capturing
 
@@ -94,7 +95,7 @@ def forward_decoder(decoder: nn.Module, forward: Callable[..., Any], /, *args: A
     if opening is not None:
         return Prefill(opening, forward, Prompt(arguments, opening.start, step.ids)).run()
     start, transcript = sequence.length, cache.transcript
-    is_unhooked = transcript.unhooked_at == RemovableHandle.next_id
+    is_unhooked = UNHOOKED_AT.get(decoder) == RemovableHandle.next_id
     if start > transcript.length or (is_unhooked and _note_plain_token(transcript, arguments, start)):
         return forward(**arguments)
     return reuse.run_noted(cache, forward, Prompt(arguments, start, step.ids))

@@ -15,7 +15,7 @@ from device_maps.errors import other_batch
 from device_maps.footprint import SMALLEST_CHUNK, chunk_tokens
 from device_maps.memory import free_bytes
 from device_maps.resolver import modules_in
-from kvoffload.cache.step import Kind, PassEnded, Step
+from kvoffload.cache.step import FEW_TOKENS, Kind, PassEnded, Step
 from kvoffload.generation import padding, reuse
 from kvoffload.generation.opening import Loop, Opening
 from kvoffload.generation.prompt import Prompt
@@ -25,7 +25,7 @@ from kvoffload.generation.schedule import Chunk, Phase, cut_before, schedule, sp
 from kvoffload.hf import families
 from kvoffload.pipeline.ranks import ranks_of
 from kvoffload.prefix import checkpoints, probe
-from kvoffload.prefix.interventions import watching_hooks
+from kvoffload.prefix.interventions import watching_hooks, worth_watching
 from kvoffload.prefix.transcript import SAME_KV, Mark, MovedPadding, common_lengths, num_shown
 
 _logger = logging.getLogger("kvoffload")
@@ -230,7 +230,8 @@ class Prefill:
         chunks = schedule(phases, first, cut_before(self._last_start, cuts), size, cuts)
         cache.count_call(first, prompt.end - first)
         sources, outputs = list(prefix.sources), list[Any]()
-        modules = [] if marks is None else modules_in(self._view.decoder)
+        to_watch = modules_in if prompt.end > FEW_TOKENS else worth_watching
+        modules = [] if marks is None else to_watch(self._view.decoder)
         if not chunks:
             sequence.select_rows(sources)
         with ExitStack() as stack:

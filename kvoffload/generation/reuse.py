@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 from transformers import DynamicCache
 
 from device_maps.errors import KVOffloadError
@@ -21,7 +20,7 @@ from kvoffload.hf.cache import BlockCache
 from kvoffload.pipeline.ranks import ranks_of
 from kvoffload.prefix import probe
 from kvoffload.prefix.fingerprint import UNREPEATABLE, Context, context_of
-from kvoffload.prefix.interventions import has_users_hooks, watching_hooks
+from kvoffload.prefix.interventions import watching_hooks, worth_watching
 from kvoffload.prefix.transcript import SAME_KV, Mark, Witness, num_shown
 
 Forward = Callable[..., Any]
@@ -169,7 +168,12 @@ def run_noted(cache: BlockCache, forward: Forward, prompt: Prompt) -> Any:
         return forward(**prompt.arguments)
     transcript.note(prompt.start, marks := prompt.marks(), num_shown(prompt.padding, prompt.start, prompt.tokens))
     if prompt.start and prompt.end - prompt.start <= FEW_TOKENS and not prompt.start <= FEW_TOKENS < prompt.end:
-        return _run_short(cache, forward, prompt)
+        # Decoding steps are too frequent to look at the weights each time.
+        with watching_hooks(worth_watching(cache.view.decoder)) as hooks:
+            output = forward(**prompt.arguments)
+        if not hooks <= transcript.hooks:  # The tokens before are still good for prompts without that hook.
+            transcript.truncate(prompt.start)
+        return output
     with ExitStack() as stack:
         hooks = stack.enter_context(watching_hooks(modules_in(cache.view.decoder)))
         if not prompt.start and (span := witness_span(cache, prompt, marks, prompt.end)):
@@ -181,19 +185,6 @@ def run_noted(cache: BlockCache, forward: Forward, prompt: Prompt) -> Any:
         is_same = transcript.context in (None, context) and (not prompt.start or hooks == transcript.hooks)
         transcript.context = context if is_same else UNREPEATABLE
     transcript.hooks |= hooks
-    return output
-
-
-def _run_short(cache: BlockCache, forward: Forward, prompt: Prompt) -> Any:
-    """Decoding steps are too frequent to look at the weights each time, and at the hooks unless there may be some."""
-    transcript, count = cache.transcript, RemovableHandle.next_id
-    if transcript.unhooked_at == count or not has_users_hooks(modules := modules_in(cache.view.decoder)):
-        transcript.unhooked_at = count
-        return forward(**prompt.arguments)
-    with watching_hooks(modules) as hooks:
-        output = forward(**prompt.arguments)
-    if not hooks <= transcript.hooks:  # The tokens before are still good for prompts without that hook.
-        transcript.truncate(prompt.start)
     return output
 
 

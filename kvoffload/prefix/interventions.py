@@ -10,13 +10,18 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from device_maps import compat
+from device_maps.resolver import modules_in
 from kvoffload.prefix.fingerprint import tensor_digest
 
+UNHOOKED_AT: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
+"""How many hooks torch had ever made when each decoder was last seen to have none of the user's."""
 _LOCK = threading.Lock()
 _MAX_DEPTH = 3
 # Their hooks move, shard or record tensors, as a part of how the model is run.
@@ -64,8 +69,14 @@ def watching_hooks(modules: Iterable[nn.Module]) -> Iterator[set[str]]:
                     table[key] = watched.hook
 
 
-def has_users_hooks(modules: Iterable[nn.Module]) -> bool:
-    return any(_users_hooks(modules))
+def worth_watching(decoder: nn.Module) -> list[nn.Module]:
+    """Its modules, or none if they had no hook of the user's and no hook has been made since."""
+    if UNHOOKED_AT.get(decoder) == (count := RemovableHandle.next_id):
+        return []
+    if any(_users_hooks(modules := modules_in(decoder))):
+        return modules
+    UNHOOKED_AT[decoder] = count
+    return []
 
 
 def _users_hooks(modules: Iterable[nn.Module]) -> Iterator[tuple[int, dict[int, Any], int, Any]]:

@@ -74,8 +74,6 @@ class Transcript:
         self._marks = _NO_MARKS
         self._pending: list[tuple[int, Fetch | list[Tensor]]] = []
         """What was noted since `collect`: each start, with its marks and any `num_seen`."""
-        self.unhooked_at = -1
-        """How many hooks torch had ever made when the model was last seen to have none of the user's."""
 
     @property
     def marks(self) -> Tensor:
