@@ -7,8 +7,6 @@ values `[strip, word of tokens, column]`.
 
 from typing import Any
 
-import numpy as np
-
 from kvoffload.host_kernel import vectors as v
 from kvoffload.host_kernel import words as w
 from kvoffload.host_kernel.codegen import LANES, inlined
@@ -136,12 +134,12 @@ def _score(
     blocks, scale = v.spaced(scores, SCORES_BYTES, ROW_BLOCKS), v.fill(job.scale, LANES)
     num_runs = ceil_div(job.key_width, RUN_WORDS * per_word(operand))
     for token in range(0, tile.num_tokens, STRIP):
-        strip, done = keys + token * job.query_bytes, np.int64(0)
+        strip = keys + token * job.query_bytes
         end = min(_SUMMED_RUNS, num_runs) if element == FLOAT32 else num_runs
-        products, ahead = _multiply(element, operand, strip, queries, done, end, ahead)
+        products, ahead = _multiply(element, operand, strip, queries, 0, end, ahead)
         while element == FLOAT32 and end < num_runs:
-            done, end = end, min(end + _SUMMED_RUNS, num_runs)
-            more, ahead = _multiply(element, operand, strip, queries, done, end, ahead)
+            first, end = end, min(end + _SUMMED_RUNS, num_runs)
+            more, ahead = _multiply(element, operand, strip, queries, first, end, ahead)
             products = products + more
         targets = v.grid(blocks, token * TOKEN_SCORE_BYTES, VECTOR_BYTES, _STRIP_SCORE_VECTORS)
         v.store(targets, w.as_scores(products * scale))
