@@ -37,7 +37,7 @@ _TOKENS, _TOKEN_BYTES, _NEW_TOKENS = 16_000, 28 * 4 * 128 * 2, 200
 _SAMPLING = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
 _SLOW_DISK = 1e9
 # What `granite_16k` gave. A GPU's speed is modelled from the acceptance that this needs with drafts of any length.
-TOKENS_A_PASS = 14.9
+TOKENS_A_PASS = 14.4
 _VERIFIED_TOKENS = 16
 
 DOCUMENTS = {

@@ -28,11 +28,11 @@ def on_tiny_tensors() -> Iterator[Row]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # A GPU's launches wake no other thread.
     try:
-        with mock.patch.object(DirectUpdate, "_by_host_kernel", vars(DirectUpdate)["_by_torch"]):
-            contenders = {}
-            for name, make in makers.items():
-                contenders[name] = partial(decode, name, cache := make(model, 0))
-                model(ids[:, :_TOKENS], cache=cache)
+        contenders = {}
+        for name, make in makers.items():
+            contenders[name] = partial(decode, name, cache := make(model, 0))
+            model(ids[:, :_TOKENS], cache=cache)
+        with mock.patch.object(DirectUpdate, "_by_host_kernel", DirectUpdate._by_torch):
             row = scaled(interleave(contenders, 60), 1e6 / (_STEPS * _LAYERS))
     finally:
         torch.set_num_threads(threads)

@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from ipaddress import ip_address
@@ -23,7 +24,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 import kvoffload
 from device_maps import compat
-from kvoffload import BudgetError, KVOffloadError
+from kvoffload import BudgetError, KVOffloadError, PrefixStore
 from kvoffload.cli import loading, text
 from kvoffload.cli.options import LoadOptions, ModelOptions, ServerOptions, StoreOptions
 from kvoffload.cli.prompts import parse_template_kwargs
@@ -124,17 +125,11 @@ class _Loader(ModelLoader):
 
 
 def _enabled_model(job: Job) -> PreTrainedModel:
-    options, tokens = job.store, job.most_tokens or _UNLIMITED_TOKENS
-    try:
-        model: Any = loading.load_model(
-            loading.read_config(job.model), job.model, job.load, options.for_plan, tokens=tokens, text_only=False
-        )
-    except BudgetError as error:
-        raise BudgetError(f"{error} --max-model-len sets the longest request.") from None
-    store = kvoffload.enable(
-        model, budget=options.sizes, folder=options.folder, decode=options.decode, kv_dtype=options.kv_dtype
-    )
-    model.generate = Requests(model.generate, store, options.drafts)
+    # Each thread that has computed keeps a team of OpenMP threads until it ends. While there are more of those than
+    # cores, they sleep between products, which on a small model makes every token take half as long again.
+    with ThreadPoolExecutor(1) as loader:
+        model, store = loader.submit(_load, job).result()
+    model.generate = Requests(model.generate, store, job.store.drafts)
 
     def stop(*_: object) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It comes again when the first process exits.
@@ -143,6 +138,19 @@ def _enabled_model(job: Job) -> PreTrainedModel:
 
     signal.signal(signal.SIGTERM, stop)
     return model
+
+
+def _load(job: Job) -> tuple[Any, PrefixStore]:
+    options, tokens = job.store, job.most_tokens or _UNLIMITED_TOKENS
+    try:
+        model = loading.load_model(
+            loading.read_config(job.model), job.model, job.load, options.for_plan, tokens=tokens, text_only=False
+        )
+    except BudgetError as error:
+        raise BudgetError(f"{error} --max-model-len sets the longest request.") from None
+    return model, kvoffload.enable(
+        model, budget=options.sizes, folder=options.folder, decode=options.decode, kv_dtype=options.kv_dtype
+    )
 
 
 def _check_address(host: str, port: int) -> None:
