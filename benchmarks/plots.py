@@ -23,7 +23,7 @@ def draw(results: Path, path: Path) -> None:
             if rows := [row for row in suites[suite]["rows"] if isinstance(row.get(name), list | float)]:
                 axes.plot([row["tokens"] / 1024 for row in rows], [value(row[name]) for row in rows], **style)
         axes.set_xlabel("Context (K tokens)")
-        axes.legend(fontsize="small")
+        axes.legend(fontsize="small", loc="lower left" if axes is speed else "upper left")
     threads = suites["context"]["machine"]["threads"]
     memory.set(title=f"GPU memory under a {BUDGET} budget (simulated)", ylabel="Peak beside the weights (GiB)")
     speed.set(title=f"Four thin layers, {threads} CPU cores (measured)", ylabel="Tokens/s", yscale="log")
